@@ -1,0 +1,16 @@
+"""Hand the requirements and console scripts in settings.ini to setuptools."""
+
+from configparser import ConfigParser
+from pathlib import Path
+
+from setuptools import setup
+
+parser = ConfigParser()
+parser.read_string(Path(__file__).with_name("settings.ini").read_text(encoding="utf-8"))
+settings = parser["DEFAULT"]
+
+setup(
+    install_requires=settings["requirements"].split(),
+    extras_require={"dev": settings["dev_requirements"].split()},
+    entry_points={"console_scripts": settings["console_scripts"].split()},
+)

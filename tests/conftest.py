@@ -1,0 +1,47 @@
+import os
+
+# Test processes run side by side, and threads that compete for cores slow them many times over.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import pytest
+from hypothesis import settings
+
+from stablemil.data.folder import MissingDataError, find_file
+from stablemil.data.toy import toy_task
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+REAL_FILES = (
+    "classic/prtools/musk1.mat",
+    "MNIST/raw/t10k-images-idx3-ubyte.gz",
+    "FashionMNIST/raw/t10k-images-idx3-ubyte.gz",
+    "newsgroups/20news-bydate.tar.gz",
+)
+
+
+def missing_file():
+    for name in REAL_FILES:
+        try:
+            find_file(name, source="its publisher", download=False)
+        except MissingDataError:
+            return name
+    return None
+
+
+@pytest.fixture(scope="session")
+def has_real_data():
+    return missing_file() is None
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if name := missing_file():
+        pytest.skip(f"needs the real data sets: set STABLEMIL_DATA to a folder with {name}")
+
+
+@pytest.fixture(scope="session")
+def task():
+    """A small task with no shift, which every method can learn."""
+    options = {"agreement": 0.5, "amount": 1, "bag_size": (3, 6), "n_train": 60, "n_test": 60}
+    return toy_task(n_features=3, random_state=0, **options)

@@ -1,0 +1,68 @@
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
+from sklearn.model_selection import train_test_split
+
+from stablemil import Bags
+from stablemil.core.validation import check_bags
+
+
+@given(st.lists(st.integers(1, 5), min_size=1, max_size=8), st.data())
+def test_indexing_matches_a_list(sizes, data):
+    arrays = [np.full((size, 2), number) for number, size in enumerate(sizes)]
+    bags = Bags.from_sizes(np.concatenate(arrays), sizes, [f"{n:03}" for n in range(len(sizes))])
+    chosen = data.draw(st.lists(st.integers(-len(sizes), len(sizes) - 1), min_size=1))
+    for bag, name, position in zip(bags[chosen], bags[chosen].ids, chosen, strict=True):
+        assert_array_equal(bag, arrays[position])
+        assert_array_equal(bags[position], arrays[position])
+        assert name == f"{position % len(sizes):03}"
+
+
+def test_scikit_learn_keeps_ids_with_their_bags():
+    bags = Bags([[[number]] for number in range(8)], ids=list("abcdefgh"))
+    for part in train_test_split(bags, random_state=0):
+        assert part.ids.tolist() == ["abcdefgh"[int(bag[0, 0])] for bag in part]
+
+
+def test_numbers_are_kept_exactly():
+    assert Bags([np.array([[2**40 + 1]])])[0][0, 0] == 2**40 + 1
+    assert Bags([np.ones((1, 1), np.float16)]).instances.dtype == np.float32
+
+
+@pytest.mark.parametrize(
+    ("bags", "message"),
+    [
+        ([], "no bags"),
+        (None, "list of arrays"),
+        (pd.DataFrame(np.ones((3, 2))), "list of arrays"),
+        ([[[1, 2], [3]]], "Bag 0 is not a table"),
+        ([[[1, None]]], "Bag 0 holds NaN"),
+        ([[[1j]]], "not real numbers"),
+        ([np.ma.masked_equal([[1, -999]], -999)], "masked"),
+        ([pd.DataFrame({"a": [1], "b": [np.nan]})], "feature 'b'"),
+        (
+            [pd.DataFrame({"a": [1], "b": [2]}), pd.DataFrame({"b": [2], "a": [1]})],
+            "Bag 1 has other",
+        ),
+    ],
+)
+def test_bad_input_is_refused(bags, message):
+    with pytest.raises(ValueError, match=message):
+        Bags(bags)
+
+
+def test_a_later_edit_is_caught():
+    bags = Bags([np.ones((2, 2))] * 2, ids=["a", "b"])
+    bags[1][0, 1] = np.nan
+    with pytest.raises(ValueError, match="Bag 'b' holds NaN at instance 0, feature 1"):
+        check_bags(bags)
+
+
+def test_ids_and_sizes_must_fit():
+    with pytest.raises(ValueError, match="2 bags but 1 ids"):
+        Bags([[[1]], [[2]]], ids=["a"])
+    with pytest.raises(ValueError, match="add up to the 3 instances"):
+        Bags.from_sizes(np.ones((3, 1)), [1, 1])

@@ -1,0 +1,56 @@
+"""Every notebook runs, and the package is exactly what the notebooks export."""
+
+import ast
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+NOTEBOOKS = [
+    path.relative_to(ROOT).as_posix()
+    for path in sorted(ROOT.glob("nbs/**/*.ipynb"))
+    if ".ipynb_checkpoints" not in path.parts
+]
+LAYERS = [{"data"}, {"core"}, {"baselines"}, {"stable"}, {"evaluation"}, {"experiments"}, {"cli"}]
+
+
+def nbdev(command, *arguments, cwd=ROOT):
+    program = shutil.which(command, path=sysconfig.get_path("scripts")) or command
+    done = subprocess.run([program, *arguments], cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("notebook", NOTEBOOKS)
+def test_notebook(notebook, has_real_data):
+    flags = ["--flags", "realdata"] if has_real_data else []
+    assert "Success" in nbdev("nbdev-test", notebook, *flags)
+    if not has_real_data and "#| realdata" in (ROOT / notebook).read_text(encoding="utf-8"):
+        pytest.skip("passed, but for the cells that need the real data sets in STABLEMIL_DATA")
+
+
+def modules(root):
+    files = root.glob("stablemil/**/*.py")
+    return {path.relative_to(root): path.read_text(encoding="utf-8") for path in files}
+
+
+def test_package_equals_the_export(tmp_path):
+    shutil.copytree(ROOT / "nbs", tmp_path / "nbs")
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    nbdev("nbdev-export", cwd=tmp_path)
+    exported, committed = modules(tmp_path), modules(ROOT)
+    stale = [path for path in exported | committed if exported.get(path) != committed.get(path)]
+    assert not stale, "run nbdev-export, and delete modules that have no notebook"
+
+
+def test_imports_point_one_way():
+    rank = {name: number for number, layer in enumerate(LAYERS) for name in layer}
+    for path, source in modules(ROOT).items():
+        own = rank.get(path.with_suffix("").parts[1])
+        for node in ast.walk(ast.parse(source)) if own is not None else ():
+            if isinstance(node, ast.ImportFrom) and node.level == len(path.parts) - 1:
+                used = (node.module or "").partition(".")[0]
+                assert rank.get(used, 0) <= own, f"{path} imports from {used}"
