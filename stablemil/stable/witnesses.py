@@ -27,11 +27,12 @@ def _typical_top(f: Tensor, folds: Folds) -> Tensor:
 
 def guess_labels(f: Tensor, folds: Folds, w: Tensor, several: bool = True) -> Tensor:
     """(instances, concepts) scores to labels, for bags that hold few causes."""
-    q = folds.softmax(20 * f / _typical_top(f, folds)) * w.sqrt().clamp(max=2)[folds.owners, None]
+    level = f / _typical_top(f, folds)
+    q = folds.softmax(20 * level) * w.sqrt().clamp(max=1.5)[folds.owners, None]
     if several:
         negative = ~folds.positive
         beaten = 1 - weight_at_least(f, folds.max(f)[negative], w[negative]) / w[negative].sum()
-        q = torch.maximum(q, beaten**25)
+        q = torch.maximum(q, beaten**12 * level.clamp(0, 1))
     return (q * folds.in_positive[:, None]).masked_fill_(q < 1e-9, 0)  # denormals are slow
 
 # %% ../../nbs/stable/08_witnesses.ipynb #5bef990d
