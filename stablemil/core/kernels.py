@@ -4,10 +4,10 @@
 
 # %% auto #0
 __all__ = ['BLOCK_NUMBERS', 'resolve_device', 'as_tensor', 'blocks', 'squared_distances', 'gaussian_kernel', 'kernel_product',
-           'bag_distances', 'typical_squared_distance', 'local_scales']
+           'bag_distances', 'pair_margins', 'typical_squared_distance', 'local_scales']
 
 # %% ../../nbs/core/03_kernels.ipynb #2d2ab2b7
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -73,6 +73,19 @@ def bag_distances(x: Tensor, bags: Segments, centres: Tensor) -> Tensor:
     return nearest
 
 # %% ../../nbs/core/03_kernels.ipynb #bc7a31f4
+def pair_margins(margin: Callable[[Tensor, Tensor], Tensor], left: Tensor, right: Tensor) -> Tensor:
+    """(n, k), (m, k) to (n, m). `margin` must broadcast, and reduce the last axis."""
+    left32, right32 = left.float()[:, None], right.float()
+    margins = left.new_empty(len(left), len(right))
+    for rows in blocks(len(left), right.numel(), left.device):
+        margins[rows] = margin(left32[rows], right32)
+    doubtful = (~(margins.abs() > 1e-3)).nonzero()
+    for rows in blocks(len(doubtful), right.shape[1], left.device):
+        i, j = doubtful[rows].T
+        margins[i, j] = margin(left[i], right[j])
+    return margins
+
+# %% ../../nbs/core/03_kernels.ipynb #a7ee4536
 def typical_squared_distance(x: Tensor) -> float:
     """The median squared distance between distinct instances, from at most 1,000 of them."""
     distances = torch.pdist(x[:: -(-len(x) // 1000)]).square()
