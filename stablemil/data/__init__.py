@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['Bags', 'CLASSIC_SETS', 'MissingDataError', 'Sample', 'Task', 'background_shift', 'cause_mix_shift',
-           'gradient_features', 'load_classic', 'load_fashion_mnist', 'load_mnist', 'stain_shift', 'toy_task']
+           'gradient_features', 'load_classic', 'load_fashion_mnist', 'load_mnist', 'load_newsgroups', 'stain_shift',
+           'topic_features', 'toy_task']
 
 # %% ../../nbs/data/index.ipynb #f0d01036
 from .bags import Bags as Bags
@@ -14,6 +15,8 @@ from .folder import MissingDataError as MissingDataError
 from .images import gradient_features as gradient_features
 from .images import load_fashion_mnist as load_fashion_mnist
 from .images import load_mnist as load_mnist
+from .newsgroups import load_newsgroups as load_newsgroups
+from .newsgroups import topic_features as topic_features
 from .shifts import Sample as Sample
 from .shifts import Task as Task
 from .shifts import background_shift as background_shift
@@ -34,6 +37,8 @@ _all_ = [
     "load_classic",
     "load_fashion_mnist",
     "load_mnist",
+    "load_newsgroups",
     "stain_shift",
+    "topic_features",
     "toy_task",
 ]
