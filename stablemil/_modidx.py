@@ -662,6 +662,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                  'stablemil/stable/paper.py')},
             'stablemil.stable.witnesses': { 'stablemil.stable.witnesses.Concepts': ( 'stable/witnesses.html#concepts',
                                                                                      'stablemil/stable/witnesses.py'),
+                                            'stablemil.stable.witnesses._is_plentiful': ( 'stable/witnesses.html#_is_plentiful',
+                                                                                          'stablemil/stable/witnesses.py'),
                                             'stablemil.stable.witnesses._typical_top': ( 'stable/witnesses.html#_typical_top',
                                                                                          'stablemil/stable/witnesses.py'),
                                             'stablemil.stable.witnesses.draw_landmarks': ( 'stable/witnesses.html#draw_landmarks',
