@@ -1,0 +1,156 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from stablemil.baselines import MiFV
+from stablemil.cli import app
+from stablemil.data import MissingDataError, toy_task
+from stablemil.experiments import STUDIES, read_results, reproduce, robustness, sources
+from stablemil.experiments.methods import ESTIMATORS, WITH_SITES, shift_method, threshold_method
+
+
+def command(*arguments):
+    return CliRunner().invoke(app, ["reproduce", *map(str, arguments)])
+
+
+@pytest.fixture
+def no_data(tmp_path, monkeypatch):
+    monkeypatch.delenv("STABLEMIL_DATA", raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "empty"))
+    monkeypatch.setattr(sources, "instances", sources.instances.__wrapped__)
+    monkeypatch.setattr("stablemil.data.folder._download", lambda *_: pytest.fail("a download"))
+
+
+@pytest.mark.parametrize("name", STUDIES)
+def test_smoke_runs_every_method_of_a_study(name, tmp_path):
+    try:
+        STUDIES[name].load("smoke")
+    except MissingDataError as error:
+        pytest.skip(str(error))
+    done = command("--profile", "smoke", "--study", name, "--results", tmp_path)
+    assert done.exit_code == 0, done.output
+    runs = read_results(tmp_path / "smoke" / f"{name}.tsv")
+    in_full = {method.name for trial in STUDIES[name].trials("full") for method in trial.methods}
+    assert set(runs.method) == in_full
+    assert len(runs) == sum(len(trial.methods) for trial in STUDIES[name].trials("smoke"))
+    empty_pool = runs.reindex(columns=["pool_size"]).pool_size == 0
+    assert (runs.accuracy.between(0, 1) != empty_pool).all()
+
+
+def test_the_command_resumes_and_reruns_to_the_same_numbers(tmp_path):
+    options = "--study", "table1", "--method", "miFV", "--results", tmp_path
+    assert "2 run, 0 kept" in command(*options).stdout
+    first = read_results(tmp_path / "smoke/table1.tsv").auc.tolist()
+    assert "2 run, 2 kept" in command(*options, "--method", "MILES").stdout
+    assert "2 run, 0 kept" in command(*options, "--rerun").stdout
+    runs = read_results(tmp_path / "smoke/table1.tsv")
+    assert runs.method.tolist() == ["MILES", "MILES", "miFV", "miFV"]
+    assert runs.auc[2:].tolist() == first
+
+
+def test_absent_data_skips_a_study_and_keeps_its_results(tmp_path, no_data):
+    earlier = tmp_path / "smoke" / "table2.tsv"
+    earlier.parent.mkdir()
+    earlier.write_text("earlier results\n")
+    done = command("--method", "miFV", "--rerun", "--results", tmp_path)
+    assert done.exit_code == 0, done.output
+    assert "table1: 2 run" in done.stdout
+    assert "Skipping table2" in done.output
+    assert "STABLEMIL_DATA" in done.output
+    assert earlier.read_text() == "earlier results\n"
+    assert command("--study", "table3", "--results", tmp_path).exit_code == 1
+
+
+def test_a_failed_run_sets_the_status(tmp_path, monkeypatch):
+    monkeypatch.setattr(MiFV, "_fit", lambda *_: 1 / 0)
+    done = command(
+        "--study", "table1", "--method", "miFV", "--method", "MILES", "--results", tmp_path
+    )
+    assert done.exit_code == 1
+    assert "2 run, 0 kept, 2 failed" in done.stdout
+    assert "ZeroDivisionError" in done.output
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"profile": "gpu"},
+        {"studies": ["table9"]},
+        {"methods": ["miles"]},
+        {"studies": ["table4"], "methods": ["ceiling"]},
+    ],
+)
+def test_an_unknown_name_is_refused_before_anything_runs(options, tmp_path):
+    with pytest.raises(ValueError, match=r"Unknown .* Choose from"):
+        reproduce(**options, results=tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_full_is_the_papers_protocol():
+    for name, n_tasks in {"table1": 2, "table2": 2 * 10, "table3": 19}.items():
+        trials = STUDIES[name].trials("full")
+        assert [trial.seed for trial in trials] == np.repeat(range(20), n_tasks).tolist()
+        assert [method.name for method in trials[0].methods] == list(ESTIMATORS)
+    assert len(STUDIES["table4"].trials("full")) == 5 * 10 * 10
+
+
+def test_only_the_marked_methods_are_shown_test_bags():
+    task = toy_task(n_train=20, n_test=20, random_state=0)
+    given = {}
+
+    class Spy(MiFV):
+        def fit(self, bags, y, **extras):
+            given[type(self).__name__] = extras
+            return super().fit(bags, y)
+
+    class Peeker(Spy):
+        sees_test_features = True
+
+    for make in (Spy, Peeker):
+        shift_method("spy", make).measure(task, 0)
+    assert given == {"Spy": {}, "Peeker": {"test_bags": task.test.bags}}
+
+
+def test_an_empty_pool_is_a_result_and_other_errors_are_not():
+    task = toy_task(n_train=40, n_test=20, agreement=0.5, random_state=0)
+    noise = replace(task.train, y=np.arange(40) % 2)
+    assert threshold_method(1.0).measure(replace(task, train=noise), 0) == {"pool_size": 0}
+    with pytest.raises(ValueError, match="threshold must be"):
+        threshold_method(2.0).measure(task, 0)
+
+
+def test_topics_are_learned_from_posts_that_enter_no_bag(monkeypatch):
+    posts, groups = [f"post {number}" for number in range(30)], np.arange(30) // 10
+    monkeypatch.setattr(sources, "load_newsgroups", lambda download: (posts, groups))
+    monkeypatch.setattr(sources, "topic_features", lambda texts, fit_on: (texts, fit_on))
+    (in_bags, fitted_on), classes = sources.instances.__wrapped__("newsgroups", False)
+    assert sorted([*in_bags, *fitted_on]) == sorted(posts)
+    assert classes.tolist() == [groups[posts.index(post)] for post in in_bags]
+
+
+@pytest.mark.parametrize("shift", sorted({shift for _, shift in robustness.ROWS}))
+def test_a_robustness_task_is_what_its_name_says(shift, monkeypatch):
+    numbered = np.arange(4000.0)[:, None], np.arange(4000) % 10
+    monkeypatch.setattr(robustness, "instances", lambda source, small: numbered)
+    task = robustness.robustness_task("digits-pixels", shift, case=0, seed=0)
+    train, test = task.train, task.test
+    assert (len(train.y), len(test.y)) == (200, 400)
+    assert not set(train.bags.matrix.ravel()) & set(test.bags.matrix.ravel())
+    causes = {labels.sum() for labels in train.instance_labels} - {0}
+    assert causes == (set(range(8, 13)) if shift.startswith("many") else {1, 2})
+
+    trial = next(t for t in robustness.ROBUSTNESS.trials("cpu") if t.task == shift)
+    confounded = shift not in ("none", "cause mix")
+    assert (WITH_SITES in [method.name for method in trial.methods]) == confounded
+    if confounded:
+        assert np.mean(train.sites == train.y) > 0.8 > 0.2 > np.mean(test.sites == test.y)
+    ones = np.array([(bag == 1).sum() for bag in train.instance_classes])[train.sites == 1]
+    if "pen mark" in shift:
+        assert set(ones) == {1}
+    if "background" in shift:
+        share = ones.sum() / train.bags.sizes[train.sites == 1].sum()
+        assert share == pytest.approx(0.8 if "large" in shift else 0.5, abs=0.03)
+    if "stain" in shift:
+        assert (train.bags.matrix[train.sites[train.bags.owners] == 1] % 1).all()
