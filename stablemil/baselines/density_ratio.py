@@ -93,8 +93,7 @@ def _ratios(
 ) -> Array:
     p = _to_one(np.ones(len(distances.train)) if p is None else p)
     q = _to_one(np.ones(len(distances.test)) if q is None else q)
-    typical = np.median(distances.train)
-    if min(len(p), len(q)) < N_FOLDS or typical < TINY:
+    if min(len(p), len(q)) < N_FOLDS or (typical := np.median(distances.train)) < TINY:
         return np.ones(len(p))
 
     def basis(width: float) -> Distances:
@@ -109,7 +108,7 @@ def _ratios(
 
 
 def kliep(distances: Distances) -> Array:
-    """KLIEP's ρ at the training points, with mean one. Under five points a side give all ones."""
+    """KLIEP's ρ at the training points, with mean 1. It is all 1 if a side has under five points."""
     return _ratios(_kliep_alpha, _kliep_loss, distances)
 
 

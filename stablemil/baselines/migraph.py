@@ -45,12 +45,12 @@ def bag_shares(bag: Tensor, gamma: float) -> Tensor:
 # %% ../../nbs/baselines/04_migraph.ipynb #a344ab79
 def graph_shares(x: Tensor, sizes: Array, gamma: float) -> Tensor:
     """`bag_shares` for the instances `x` of bags of these `sizes`."""
-    return torch.cat([bag_shares(bag, gamma) for bag in x.split(sizes.tolist())])
+    return torch.cat([bag_shares(bag, gamma) for bag in torch.split(x, sizes.tolist())])
 
 
 def unit_weights(x: Tensor, sizes: Array, gamma: float, weights: Tensor) -> Tensor:
     """`weights`, scaled within each bag so that S(B, B) = 1."""
-    pieces = zip(x.split(sizes.tolist()), weights.split(sizes.tolist()), strict=True)
+    pieces = zip(torch.split(x, sizes.tolist()), torch.split(weights, sizes.tolist()), strict=True)
     return torch.cat([a / (a @ kernel_product(bag, bag, gamma, a)).sqrt() for bag, a in pieces])
 
 # %% ../../nbs/baselines/04_migraph.ipynb #cd922391
@@ -154,7 +154,7 @@ class MiGraph(ScaledClassifier):
         """
         bags = self._check(bags)
         x, sizes = self._scaled(bags.matrix), bags.sizes.tolist()
-        scored = list(zip(x.split(sizes), self._f(x).split(sizes), strict=True))
+        scored = list(zip(torch.split(x, sizes), torch.split(self._f(x), sizes), strict=True))
 
         def treat(candidates: Array) -> Array:
             new = self._scaled(candidates)
