@@ -16,7 +16,7 @@ from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
 from ..core.kernels import squared_distances
-from .contest import weight_at_least
+from .contest import Matching, weight_at_least
 from .crossfit import CrossFitRidge, Folds
 from .features import KernelFeatures
 
@@ -25,14 +25,22 @@ def _typical_top(f: Tensor, folds: Folds) -> Tensor:
     return folds.max(f)[folds.positive].mean(0).clamp(min=1e-6)
 
 
-def guess_labels(f: Tensor, folds: Folds, w: Tensor, several: bool = True) -> Tensor:
+def _is_plentiful(f: Tensor, folds: Folds) -> Tensor:
+    negative = f[~folds.in_positive]
+    high = negative.kthvalue(max(1, int(0.95 * len(negative))), dim=0).values
+    return (f[folds.in_positive] > high).float().mean(0) > 1 / 6
+
+
+def guess_labels(f: Tensor, folds: Folds, matching: Matching, several: bool = True) -> Tensor:
     """(instances, concepts) scores to labels, for bags that hold few causes."""
-    level = f / _typical_top(f, folds)
+    w, f = matching.weights, f / _typical_top(f, folds)
+    level = f - 0.3 * matching.suspicion
     q = folds.softmax(20 * level) * w.sqrt().clamp(max=1.5)[folds.owners, None]
     if several:
         negative = ~folds.positive
-        beaten = 1 - weight_at_least(f, folds.max(f)[negative], w[negative]) / w[negative].sum()
-        q = torch.maximum(q, beaten**12 * level.clamp(0, 1))
+        beaten = 1 - weight_at_least(level, folds.max(f)[negative], w[negative]) / w[negative].sum()
+        cautious = beaten**12 * (level / 0.6).clamp(0, 1).square()
+        q = torch.maximum(q, torch.where(_is_plentiful(f, folds), beaten**6, cautious))
     return (q * folds.in_positive[:, None]).masked_fill_(q < 1e-9, 0)  # denormals are slow
 
 # %% ../../nbs/stable/08_witnesses.ipynb #5bef990d
@@ -65,16 +73,23 @@ def draw_landmarks(z: Tensor, priority: Tensor, count: int, gamma: float) -> Ker
     return KernelFeatures.at(z[priority.topk(min(count, len(z))).indices], gamma)
 
 
-def grow(z: Tensor, folds: Folds, w: Tensor, features: KernelFeatures, q: Tensor) -> Concepts:
-    """Alternate between scores and labels, from the labels `q`."""
-    ridge = CrossFitRidge(features(z), folds, penalty=0.2)
+def grow(
+    features: KernelFeatures,
+    phi: Tensor,
+    folds: Folds,
+    matching: Matching,
+    q: Tensor,
+    several: bool = True,
+) -> Concepts:
+    """Alternate between scores and labels, from the labels `q`. `phi` is `features(z)`."""
+    ridge = CrossFitRidge(phi, folds, penalty=0.2)
     for step in range(8):
-        q = guess_labels(ridge.scores(q), folds, w, several=step >= 5)
+        q = guess_labels(ridge.scores(q), folds, matching, several and step >= 5)
     return Concepts(features, ridge, q, ridge.scores(q))
 
 # %% ../../nbs/stable/08_witnesses.ipynb #1405ae98
 def sharpen(
-    z: Tensor, folds: Folds, w: Tensor, f: Tensor, like: KernelFeatures, rng: RandomState
+    z: Tensor, folds: Folds, matching: Matching, f: Tensor, like: KernelFeatures, rng: RandomState
 ) -> Concepts:
     """Refit the one concept with scores `f`, attending to its causes and their near misses."""
     count = len(like.landmarks)
@@ -82,10 +97,10 @@ def sharpen(
     features = draw_landmarks(z, f[:, 0].masked_fill(anywhere, torch.inf), count, like.gamma)
     phi = features(z)
     for _ in range(2):
-        hard = (guess_labels(f, folds, w) > 0.1) | (f > 0.1 * _typical_top(f, folds))
+        hard = (guess_labels(f, folds, matching) > 0.1) | (f > 0.1 * _typical_top(f, folds))
         ridge = CrossFitRidge(phi, folds, 0.15, torch.where(hard, 1.0, 0.1).to(z))
         for _ in range(3):
-            q = guess_labels(f, folds, w)
+            q = guess_labels(f, folds, matching)
             f = ridge.scores(q)
     return Concepts(features, ridge, q, f)
 
