@@ -108,7 +108,7 @@ def _ratios(
 
 
 def kliep(distances: Distances) -> Array:
-    """KLIEP's ρ at the training points, with mean 1. It is all 1 if a side has under five points."""
+    """KLIEP's ρ at the training points, with mean 1. All 1 if a side has under five points."""
     return _ratios(_kliep_alpha, _kliep_loss, distances)
 
 
