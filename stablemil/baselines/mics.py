@@ -52,7 +52,7 @@ class MICS(TransductiveClassifier, MiGraph):
     is_reconstruction = True
 
     def _fit(self, bags: Bags, positive: Array, test: Bags | None = None) -> None:
-        x = self._prepare(bags)
+        x = self._prepare(bags, positive)
         shares = graph_shares(x, bags.sizes, self.gamma_)
         self.instance_weights_, self.bag_weights_ = np.ones(len(x)), np.ones(len(bags))
         if test is not None:

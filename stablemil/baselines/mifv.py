@@ -76,7 +76,7 @@ class MiFV(ScaledClassifier):
     def _fit(self, bags: Bags, positive: Array) -> None:
         check_positive(C=1 if self.C == "auto" else self.C)
         check_positive(n_components=self.n_components, whole=True)
-        x = self._learn_scaling(bags).cpu().numpy()
+        x = self._learn_scaling(bags, positive).cpu().numpy()
         mixture = GaussianMixture(
             min(self.n_components, len(x)),
             covariance_type="diag",

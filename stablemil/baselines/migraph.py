@@ -110,13 +110,13 @@ class MiGraph(ScaledClassifier):
         self.device, self.random_state = device, random_state
 
     def _fit(self, bags: Bags, positive: Array) -> None:
-        x = self._prepare(bags)
+        x = self._prepare(bags, positive)
         self._fit_svm(x, bags, self._weights(x, bags.sizes), positive, np.ones(len(bags)))
 
-    def _prepare(self, bags: Bags) -> Tensor:
+    def _prepare(self, bags: Bags, positive: Array) -> Tensor:
         check_positive(width=self.width, C=self.C)
         check_choice("normalisation", self.normalisation, ("unit", "paper"))
-        x = self._learn_scaling(bags)
+        x = self._learn_scaling(bags, positive)
         self.gamma_ = 1 / (self.width * typical_squared_distance(x))
         return x
 

@@ -125,7 +125,7 @@ class MIKI(TransductiveClassifier, PrototypeClassifier):
         self, bags: Bags, positive: Array, test: Bags | None, rng: RandomState
     ) -> Array:
         """Set the prototypes, training ones first. Return the test bags that gave one."""
-        x, sizes = self._learn_scaling(bags), bags.sizes
+        x, sizes = self._learn_scaling(bags, positive), bags.sizes
         n_train, gamma = len(x), 1 / (self.width * typical_squared_distance(x))
         if test is not None:
             x, sizes = torch.cat([x, self._scaled(test.matrix)]), np.r_[sizes, test.sizes]

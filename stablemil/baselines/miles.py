@@ -139,12 +139,12 @@ class MILES(PrototypeClassifier):
         self.device, self.random_state = device, random_state
 
     def _fit(self, bags: Bags, positive: Array) -> None:
-        self._select(self._embed_training(bags), positive, np.ones(len(bags)))
+        self._select(self._embed_training(bags, positive), positive, np.ones(len(bags)))
 
-    def _embed_training(self, bags: Bags) -> Array:
+    def _embed_training(self, bags: Bags, positive: Array) -> Array:
         check_positive(width=self.width, penalty=self.penalty)
         check_positive(max_prototypes=self.max_prototypes, whole=True)
-        x = self._learn_scaling(bags)
+        x = self._learn_scaling(bags, positive)
         rows = check_random_state(self.random_state).permutation(len(x))[: self.max_prototypes]
         self.prototypes_ = x.cpu().numpy()[np.sort(rows)]
         self.gamma_ = np.full(len(rows), 1 / (self.width * typical_squared_distance(x)))

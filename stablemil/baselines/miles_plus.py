@@ -30,7 +30,7 @@ class MILESPlus(TransductiveClassifier, MILES):
     """
 
     def _fit(self, bags: Bags, positive: Array, test: Bags | None = None) -> None:
-        z = self._embed_training(bags)
+        z = self._embed_training(bags, positive)
         self.bag_weights_ = np.ones(len(bags))
         if test is not None:
             rng = check_random_state(self.random_state)

@@ -132,7 +132,7 @@ class MiSVM(ScaledClassifier):
         check_choice("refit_intercept", self.refit_intercept, (True, False))
         check_positive(width=self.width, C=self.C)
         check_positive(max_iter=self.max_iter, whole=True)
-        x = self._learn_scaling(bags)
+        x = self._learn_scaling(bags, positive)
         self.gamma_ = 1 / (self.width * typical_squared_distance(x))
         svm = InstanceSVM(x, self.gamma_, self.C)
         alternate = impute_labels if self.variant == "mi" else choose_witnesses

@@ -20,27 +20,29 @@ from ..data.bags import Array, Bags
 Scale = Literal["range", "standard"] | None
 
 
-def fit_scaling(x: Array, scale: Scale) -> tuple[Array, Array]:
+def fit_scaling(x: Array, in_negative: Array, scale: Scale) -> tuple[Array, Array]:
     """The `centre` and `factor` with which `(x - centre) * factor` is scaled."""
     check_choice("scale", scale, ("range", "standard", None))
     centre = x.mean(axis=0, dtype=np.float64)
     spread = x.max(axis=0).astype(np.float64) - x.min(axis=0)
     varies = spread > 1e-13 * np.abs(centre)  # less than this is rounding error
-    if scale == "standard":
+    if scale == "range":
+        spread = np.maximum(np.ptp(x[in_negative], axis=0), spread / 2)
+    elif scale == "standard":
         spread = x.std(axis=0, dtype=np.float64)
-    elif scale is None:
+    else:
         spread = np.ones_like(spread)
     return centre, np.divide(1, spread, out=np.zeros_like(spread), where=varies)
 
-# %% ../../nbs/core/04_scaling.ipynb #8a7a5d9e
+# %% ../../nbs/core/04_scaling.ipynb #3d4db037
 class ScaledClassifier(BagClassifier):
     """A bag classifier with `scale` and `device` parameters."""
 
     scale: Scale
     device: str
 
-    def _learn_scaling(self, bags: Bags) -> Tensor:
-        self.centre_, self.factor_ = fit_scaling(bags.matrix, self.scale)
+    def _learn_scaling(self, bags: Bags, positive: Array) -> Tensor:
+        self.centre_, self.factor_ = fit_scaling(bags.matrix, ~positive[bags.owners], self.scale)
         return self._scaled(bags.matrix)
 
     def _tensor(self, values: Array) -> Tensor:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ..data.folder import MissingDataError
 from . import studies as _paper
+from .ablation import ABLATION
 from .ceiling import Ceiling as Ceiling
 from .robustness import ROBUSTNESS
 from .runner import Method as Method
@@ -32,6 +33,7 @@ STUDIES = {
     "figure2": _paper.FIGURE2,
     "strength": _paper.STRENGTH,
     "robustness": ROBUSTNESS,
+    "ablation": ABLATION,
     "table4_tuned": _paper.TABLE4_TUNED,
 }
 

@@ -23,7 +23,7 @@ import pandas as pd
 import torch
 from filelock import FileLock
 from joblib import Parallel, delayed, parallel_config
-from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
+from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 from .. import __version__

@@ -118,7 +118,7 @@ class _SearchedClassifier(ScaledClassifier):
         check_choice("causes", self.causes, ("auto", "few", "many"))
         check_positive(n_starts=self.n_starts, n_landmarks=self.n_landmarks, whole=True)
         check_positive(n_components=self.n_components, whole=True)
-        x, rng = self._learn_scaling(bags), check_random_state(self.random_state)
+        x, rng = self._learn_scaling(bags, positive), check_random_state(self.random_state)
         folds, axes = (
             Folds(bags.sizes, positive, rng, x.device),
             principal_axes(x, self.n_components, rng),

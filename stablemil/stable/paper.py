@@ -94,7 +94,7 @@ class PaperStableMIL(PrototypeClassifier):
         pool = choose_pool(self.effects_, decisions, tau, len(candidates))
         self.pool_ = candidates.instances[pool]
 
-        x, prototypes = self._learn_scaling(bags), self._scaled(candidates.matrix[pool])
+        x, prototypes = self._learn_scaling(bags, positive), self._scaled(candidates.matrix[pool])
         scales = local_scales(prototypes, x)
         nearest = bag_distances(x, Segments(bags.sizes, x.device), prototypes)
         svm, distances = SVC(kernel="linear", C=self.C), (nearest / scales).cpu().numpy()
