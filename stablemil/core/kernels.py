@@ -93,11 +93,18 @@ def typical_squared_distance(x: Tensor) -> float:
     return float(distinct.median()) if len(distinct) else 1.0
 
 
-def local_scales(points: Tensor, x: Tensor, n_neighbours: int = 7) -> Tensor:
-    """The squared distance from each point to its `n_neighbours`-th neighbour among `x`."""
-    typical, scales = typical_squared_distance(x), points.new_empty(len(points))
+def local_scales(
+    points: Tensor, x: Tensor, n_neighbours: int = 7, apart: tuple[Tensor, Tensor] | None = None
+) -> Tensor:
+    """The squared distance from each point to its `n_neighbours`-th neighbour among `x`.
+
+    `apart` gives the bag of each point and of each row of `x`. Bag-mates are then no neighbours.
+    """
+    typical, scales = 2 * float(x.var(0, correction=0).sum()) or 1.0, points.new_empty(len(points))
     for rows in blocks(len(points), len(x), x.device):
         table = squared_distances(points[rows], x)
         table[table < 1e-9 * typical] = torch.inf
+        if apart is not None:
+            table[apart[0][rows, None] == apart[1]] = torch.inf
         scales[rows] = table.topk(min(n_neighbours, len(x)), largest=False).values[:, -1]
     return scales.nan_to_num(posinf=typical)
