@@ -6,7 +6,8 @@ format:
     theme: cosmo
     toc: true
     html-math-method: mathml
-  commonmark: default
+  gfm:
+    filters: [readme_links.lua]
 
 website:
   navbar:

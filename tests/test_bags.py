@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 from sklearn.model_selection import train_test_split
 
 from stablemil import Bags
-from stablemil.core.validation import check_bags
+from stablemil.core.validation import check_bags, check_labels
 
 
 @given(st.lists(st.integers(1, 5), min_size=1, max_size=8), st.data())
@@ -66,3 +66,37 @@ def test_ids_and_sizes_must_fit():
         Bags([[[1]], [[2]]], ids=["a"])
     with pytest.raises(ValueError, match="add up to the 3 instances"):
         Bags.from_sizes(np.ones((3, 1)), [1, 1])
+
+
+@pytest.fixture
+def table():
+    return pd.DataFrame({"slide": ["b", "a", "b"], "size": [1.0, 2.0, 3.0], "hue": [4, 5, 6]})
+
+
+def test_a_grouped_table_gives_ids_and_column_names(table):
+    bags = Bags(table.groupby("slide")[["size", "hue"]])
+    assert bags.ids.tolist() == ["a", "b"]
+    assert bags.feature_names == ("size", "hue")
+    assert bags[1].tolist() == [[1, 4], [3, 6]]
+    assert Bags.from_sizes(table[["hue", "size"]], [1, 2]).feature_names == ("hue", "size")
+    assert Bags(pd.Series(list(bags), index=["x", "y"])).ids.tolist() == ["x", "y"]
+
+
+def test_a_grouped_table_loses_no_row_and_gains_no_feature(table):
+    with pytest.raises(ValueError, match="id would be a feature"):
+        Bags(table.assign(slide=[2, 1, 2]).groupby("slide"))
+    with pytest.raises(ValueError, match="no bag id"):
+        Bags(table.assign(slide=["a", None, "b"]).groupby("slide")[["size"]])
+
+
+def test_labels_in_another_order_than_the_bags_are_refused(table):
+    bags, y = Bags(table.groupby("slide")[["size"]]), pd.Series({"b": 1, "a": 0}, dtype=object)
+    with pytest.raises(ValueError, match="Bag 'a' would get the label of 'b'"):
+        check_labels(y, bags)
+    classes, _, positive = check_labels(y.loc[bags.ids], bags)
+    assert (classes.dtype.kind, positive.tolist()) == ("i", [False, True])
+
+
+def test_the_assumed_positive_class_is_shown_for_labels_1_and_2():
+    with pytest.warns(UserWarning, match="Assuming that 2 bags hold the causes"):
+        check_labels([1, 2], Bags([[[0]], [[1]]]))

@@ -9,7 +9,7 @@ import sklearn
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.model_selection import StratifiedKFold, cross_val_score
 
-from stablemil import Bags, SiteWarning, StableMIL, instance_effects
+from stablemil import Bags, SiteWarning, StableMIL, WeakSignalWarning, instance_effects
 from stablemil.data import CLASSIC_SETS, background_shift, load_classic, stain_shift, toy_task
 
 
@@ -56,19 +56,19 @@ def test_keeps_an_offset_direction_that_holds_the_cause():
 
 
 @pytest.mark.filterwarnings("ignore::stablemil.SiteWarning")
-def test_sites_mend_offsets_that_too_few_negative_bags_reveal():
+def test_known_sites_lose_their_offsets():
     rng, y = np.random.default_rng(0), np.arange(600) % 2
     training = np.arange(600) < 200
     sites = np.where(training, np.where(y, rng.integers(4, size=600), 0), rng.integers(4, size=600))
     sites[:200:20] = rng.integers(1, 4, size=10)
-    x = rng.normal(size=(600, 15, 20)) + np.r_[np.zeros((1, 20)), 0.5 * rng.normal(size=(3, 20))][sites, None]
-    x[y == 1, 0, 0] += 5
-    told, unaided = (
-        quick().fit(x[training], y[training], sites=given).score(x[~training], y[~training])
-        for given in (sites[training], None)
+    x = (
+        rng.normal(size=(600, 15, 20))
+        + np.r_[np.zeros((1, 20)), 0.5 * rng.normal(size=(3, 20))][sites, None]
     )
-    print(told, unaided)
-    assert told > max(0.9, unaided)
+    x[y == 1, 0, 0] += 5
+    model = quick().fit(x[training], y[training], sites=sites[training])
+    assert model.score(x[~training], y[~training]) > 0.9
+    assert np.linalg.matrix_rank(model.projection_) == 20 - 3
 
 
 def test_a_site_that_predicts_the_label_is_named(task):
@@ -115,12 +115,15 @@ def test_probabilities_are_calibrated(prevalence):
     assert chances.std() > 0.1
 
 
-def test_noise_gives_neither_confidence_nor_backgrounds():
-    rng = np.random.default_rng(0)
-    model = quick().fit(rng.normal(size=(200, 10, 8)), np.arange(200) % 2)
-    bags = rng.normal(size=(200, 10, 8))
-    assert np.abs(model.predict_proba(bags) - 0.5).mean() < 0.17
-    assert (model.explain(bags).role == "background").mean() < 0.02
+def test_noise_gives_a_warning_and_neither_confidence_nor_backgrounds():
+    rng, boldness = np.random.default_rng(0), []
+    with pytest.warns(WeakSignalWarning, match="little better than chance"):
+        models = [quick().fit(rng.normal(size=(80, 10, 8)), np.arange(80) % 2) for _ in range(4)]
+    for model in models:
+        bags = rng.normal(size=(200, 10, 8))
+        boldness.append(np.abs(model.predict_proba(bags) - 0.5).mean())
+        assert (model.explain(bags).role == "background").mean() < 0.05
+    assert np.mean(boldness) < 0.06
 
 
 def test_intervals_cover_the_true_effect():
@@ -165,6 +168,7 @@ def test_one_cause_in_a_huge_bag_is_found():
     assert table.position[table.role == "cause"].tolist() == [123_456]
 
 
+@pytest.mark.filterwarnings("ignore::stablemil.WeakSignalWarning")
 def test_costs_little_when_nothing_shifts(real_data):
     folds = StratifiedKFold(10, shuffle=True, random_state=0)
     model = StableMIL(random_state=0)

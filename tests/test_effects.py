@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -83,3 +84,12 @@ def test_closed_forms_build_no_bag(task, monkeypatch):
 def test_bad_candidates_are_explained(task, candidates, message):
     with pytest.raises(ValueError, match=message):
         instance_effects(HasLargeValue(), candidates, task.test.bags)
+
+
+def test_candidates_must_have_the_models_columns(task):
+    frames = [pd.DataFrame(bag, columns=["a", "b", "c"]) for bag in task.train.bags]
+    fitted = MILES().fit(frames, task.train.y)
+    with pytest.raises(ValueError, match="column 'c' where the model expects 'a'"):
+        instance_effects(fitted, frames[0][["c", "b", "a"]], task.test.bags)
+    with pytest.raises(ValueError, match="wrap a list of bags"):
+        instance_effects(fitted, frames, task.test.bags)

@@ -380,3 +380,15 @@ def test_topics_are_learned_from_fit_on_alone():
     np.testing.assert_allclose(alone[0], among_others[0], atol=1e-6)
     with pytest.raises(ValueError, match="n_topics must be from 1 to 6"):
         topic_features(training)
+
+
+def test_repeats_at_one_site_are_not_new_evidence():
+    once = pd.DataFrame(
+        {
+            "method": list("AAABBB"),
+            "site": list("xyzxyz"),
+            "accuracy": [0.9, 0.8, 0.7, 0.7, 0.8, 0.6],
+        }
+    ).assign(task="slides", repeat=0)
+    often = pd.concat([once.assign(repeat=repeat) for repeat in range(5)])
+    assert paired_tests(often, "A").p[0] == pytest.approx(paired_tests(once, "A").p[0])

@@ -20,7 +20,6 @@ from stablemil.core.kernels import (
     bag_distances,
     blocks,
     gaussian_kernel,
-    pair_margins,
     typical_squared_distance,
 )
 from ..core.scaling import Scale, ScaledClassifier
@@ -66,7 +65,13 @@ def one_norm_svm(z: Array, positive: Array, costs: Array, penalty: float) -> tup
 # %% ../../nbs/baselines/02_miles.ipynb #628c0612
 def treated_margins(alone: Tensor, z: Tensor, w: Tensor, b: float) -> Tensor:
     """`maximum(row, z) @ w + b` for each row of `alone`: (candidates, bags)."""
-    return pair_margins(lambda x, bag: torch.maximum(x, bag) @ w.to(x) + b, alone, z)
+    margins, by_prototype = (z @ w + b).repeat(len(alone), 1), z.T.contiguous()
+    x, k = (alone > z.amin(0)).nonzero().T
+    nearness, weights = alone[x, k, None], w[k, None]
+    for pairs in blocks(len(x), 4 * len(z), z.device):
+        shortfall = by_prototype.index_select(0, k[pairs]).sub_(nearness[pairs]).clamp_(max=0)
+        margins.index_add_(0, x[pairs], shortfall.mul_(weights[pairs]), alpha=-1)
+    return margins
 
 # %% ../../nbs/baselines/02_miles.ipynb #f80d6b03
 class PrototypeClassifier(ScaledClassifier):

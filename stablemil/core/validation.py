@@ -55,10 +55,24 @@ def check_per_bag(values: ArrayLike | None, bags: Bags, what: str) -> Array:
         raise ValueError(f"Bag {bags.ids.tolist()[missing[0]]!r} has no {what}.")
     if len({isinstance(value, str) for value in given}) > 1:
         raise ValueError(f"The {what}s mix text and numbers. Use one or the other.")
-    return np.asarray(values).reshape(len(bags))
+    if isinstance(values, pd.Series | pd.DataFrame):
+        _check_order(values.index.tolist(), bags.ids.tolist(), what)
+    typed = np.asarray(values).reshape(len(bags))
+    is_boxed = typed.dtype == object and not isinstance(typed[0], str)
+    return np.array(typed.tolist()) if is_boxed else typed
+
+
+def _check_order(index: list[Any], ids: list[Any], what: str) -> None:
+    """Values are matched by position, which is wrong if their index names the bags otherwise."""
+    if isinstance(ids[0], str) and index != ids and set(index) == set(ids):
+        bag, other = next(pair for pair in zip(ids, index, strict=True) if pair[0] != pair[1])
+        raise ValueError(
+            f"Bag {bag!r} would get the {what} of {other!r}: the {what}s are in another order "
+            "than the bags. Reorder them with .loc[bags.ids]."
+        )
 
 # %% ../../nbs/core/00_validation.ipynb #18b55d9d
-_PLAINLY_POSITIVE = {"1", "+1", "true", "yes", "pos", "positive"}
+_PLAINLY_POSITIVE = {"1", "1.0", "+1", "true", "yes", "pos", "positive"}
 
 
 def check_labels(
@@ -79,14 +93,17 @@ def check_labels(
         )
     if pos_label is None:
         pos_label = names[1]
-        if isinstance(pos_label, str) and pos_label.lower() not in _PLAINLY_POSITIVE:
+        if str(pos_label).lower() not in _PLAINLY_POSITIVE:
             warnings.warn(
                 f"Assuming that {names[1]!r} bags hold the causes and {names[0]!r} bags hold none. "
                 "Set pos_label to confirm or change this.",
                 stacklevel=5,
             )
     elif pos_label not in names:
-        raise ValueError(f"pos_label is {pos_label!r}, but the classes are {names}.")
+        raise ValueError(
+            f"pos_label is {pos_label!r}, but the classes are {names}. If a scikit-learn "
+            "tool such as cross_val_predict has recoded them, give it y == pos_label instead."
+        )
     return classes, pos_label, labels == pos_label
 
 # %% ../../nbs/core/00_validation.ipynb #6bd97291

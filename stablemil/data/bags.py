@@ -11,7 +11,9 @@ from itertools import pairwise
 from typing import Any, Self, overload
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike, NDArray
+from pandas.api.typing import DataFrameGroupBy
 from scipy import sparse
 
 # %% ../../nbs/data/00_bags.ipynb #d2f977e8
@@ -50,6 +52,26 @@ def _as_ids(ids: Iterable[Any] | None, n_bags: int) -> Array:
     return np.fromiter(given, dtype=object, count=n_bags)
 
 # %% ../../nbs/data/00_bags.ipynb #f70cab3c
+def _as_list(bags: Any) -> tuple[list[Any], Iterable[Any] | None]:
+    if isinstance(bags, str | dict | pd.DataFrame) or not np.iterable(bags):
+        raise ValueError(
+            f"Expected a list of arrays, one per bag, not {type(bags).__name__}. "
+            "For one long table, pass table.groupby(id_column)[feature_columns]."
+        )
+    listed: list[Any] = list(bags)
+    if not listed:
+        raise ValueError("There are no bags.")
+    if isinstance(bags, DataFrameGroupBy):
+        if bags.ngroup().isna().any():
+            raise ValueError("Some rows of the table have no bag id.")
+        if not isinstance(bags.keys, pd.Series | np.ndarray) and set(np.ravel(bags.keys)) & set(
+            listed[0][1]
+        ):
+            raise ValueError("The id would be a feature. Pass table.groupby(id)[feature_columns].")
+        return [bag for _, bag in listed], [name for name, _ in listed]
+    return listed, bags.index if isinstance(bags, pd.Series) else getattr(bags, "ids", None)
+
+# %% ../../nbs/data/00_bags.ipynb #630b31e7
 def _stack(bags: list[Any], names: list[Any]) -> tuple[Array, Array]:
     arrays = [_as_bag(bag, name) for bag, name in zip(bags, names, strict=True)]
     shapes = [array.shape[1:] for array in arrays]
@@ -78,7 +100,7 @@ def _columns(bags: list[Any], names: list[Any]) -> tuple[Any, ...] | None:
             )
     return frames[0][1] if frames else None
 
-# %% ../../nbs/data/00_bags.ipynb #630b31e7
+# %% ../../nbs/data/00_bags.ipynb #ed3d82c2
 class Bags:
     """A sequence of (instances, features) arrays, stored as one matrix plus offsets.
 
@@ -92,12 +114,8 @@ class Bags:
     feature_names: tuple[Any, ...] | None
 
     def __init__(self, bags: Iterable[ArrayLike], ids: Iterable[Any] | None = None) -> None:
-        if isinstance(bags, str | dict) or hasattr(bags, "columns") or not np.iterable(bags):
-            raise ValueError(f"Expected a list of arrays, one per bag, not {type(bags).__name__}.")
-        listed = list(bags)
-        if not listed:
-            raise ValueError("There are no bags.")
-        self.ids = _as_ids(bags.ids if ids is None and isinstance(bags, Bags) else ids, len(listed))
+        listed, own_ids = _as_list(bags)
+        self.ids = _as_ids(own_ids if ids is None else ids, len(listed))
         self.instances, sizes = _stack(listed, self.ids.tolist())
         self.offsets = np.concatenate([[0], np.cumsum(sizes)])
         self.feature_names = getattr(bags, "feature_names", _columns(listed, self.ids.tolist()))
@@ -111,7 +129,8 @@ class Bags:
         matrix, counts = np.asarray(instances), np.asarray(sizes)
         if counts.dtype.kind not in "iu" or (counts < 0).any() or counts.sum() != len(matrix):
             raise ValueError(f"Sizes must be counts that add up to the {len(matrix)} instances.")
-        return cls(np.split(matrix, np.cumsum(counts)[:-1]), ids)
+        rows: Any = getattr(instances, "iloc", matrix)  # a data frame keeps its column names
+        return cls([rows[start:stop] for start, stop in pairwise([0, *counts.cumsum()])], ids)
 
     @property
     def sizes(self) -> Array:
@@ -164,6 +183,8 @@ class Bags:
     @overload
     def __getitem__(self, key: slice | list[int] | Array) -> Self: ...
     def __getitem__(self, key: Any) -> Array | Self:
+        if isinstance(key, str):
+            raise TypeError(f"Bags are indexed by position. Use bags[bags.ids == {key!r}].")
         chosen = np.arange(len(self))[key]
         if chosen.ndim == 0:
             return self.instances[self.offsets[chosen] : self.offsets[chosen + 1]]

@@ -136,6 +136,7 @@ def paired_tests(
 
     `difference` is the reference's score less the method's, over the `pairs` of runs in which both
     have one. `outcome` is the reference's "win", "tie" or "loss", or "untested" below two pairs.
+    Runs that are paired by site are first averaged per site.
 
     - `pair_by`: the columns that pair runs; by default all of seed, repeat, fold and site found.
     - `alpha`: the significance level.
@@ -155,6 +156,10 @@ def paired_tests(
         ours = scored.loc[scored["method"] == reference, [*keys, metric]]
         for method in runs["method"][runs["method"] != reference].unique():
             both = ours.merge(scored.loc[scored["method"] == method, [*keys, metric]], on=keys)
+            if (
+                "site" in keys
+            ):  # repeats share a site's test bags, so they are one piece of evidence
+                both = both.groupby("site", observed=True)[[f"{metric}_x", f"{metric}_y"]].mean()
             first, second = both[[f"{metric}_x", f"{metric}_y"]].to_numpy(float).T
             names_of_row = {"task": task, "reference": reference, "method": method}
             rows.append(names_of_row | _compare(first - second, rho, alpha))

@@ -27,6 +27,7 @@ from ..data.shifts import Task
 from ..evaluation.metrics import evaluate_fitted
 from .ceiling import Ceiling
 from .runner import Method
+from ..stable.audit import WeakSignalWarning
 from ..stable.default import StableMIL
 from ..stable.offsets import SiteWarning
 
@@ -50,7 +51,9 @@ ESTIMATORS: dict[str, Callable[..., Any]] = {
 def _fit(model: Any, bags: Bags, y: Array, test_bags: Bags, **extras: Any) -> Any:
     if getattr(model, "sees_test_features", False):
         extras["test_bags"] = test_bags
-    with warnings.catch_warnings(action="ignore", category=SiteWarning):  # true by design here
+    with warnings.catch_warnings():
+        for expected in (SiteWarning, WeakSignalWarning):  # some tasks are built to deserve them
+            warnings.simplefilter("ignore", expected)
         return model.fit(bags, y, **extras)
 
 # %% ../../nbs/experiments/03_methods.ipynb #7e0ccfdd
@@ -113,8 +116,6 @@ GRIDS: dict[str, Mapping[str, Sequence[Any]]] = {
     "MILES": {"width": [0.5, 2.0], "penalty": [0.03, 0.3]},
     "miGraph": {"width": [0.125, 0.5], "C": [10.0, 100.0]},
     "miFV": {"n_components": [1, 2], "C": ["auto", 0.05]},
-    PAPER: {"C": [1.0, 10.0], "scale": ["range", "standard"]},
-    DEFAULT: {"causes": ["auto", "many"], "scale": ["range", "standard"]},
 }
 
 

@@ -142,4 +142,4 @@ def _strength_trials(seed: int, small: bool) -> Iterator[Trial]:
             yield Trial(source, seed, build, _EVERY_METHOD, {"agreement": agreement})
 
 
-STRENGTH = Study(_strength_trials, {"cpu": 3, "full": 20}, _REAL)
+STRENGTH = Study(_strength_trials, {"cpu": 2, "full": 20}, _REAL)

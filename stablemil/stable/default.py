@@ -6,6 +6,8 @@
 __all__ = ['Recipe', 'Found', 'search', 'holds_many_causes', 'Pooled', 'StableMIL']
 
 # %% ../../nbs/stable/11_default.ipynb #9667bad3
+import warnings
+from copy import copy
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -14,12 +16,13 @@ import pandas as pd
 import torch
 from numpy.random import RandomState
 from numpy.typing import ArrayLike
+from scipy.special import logit
 from sklearn.utils import check_random_state
 from torch import Tensor
 
 from ..core.estimator import Treatment
 from ..core.kernels import blocks, kernel_product
-from ..core.scaling import Scale, ScaledClassifier
+from ..core.scaling import OutlierWarning, Scale, ScaledClassifier
 from ..core.segments import Segments
 from stablemil.core.validation import (
     BagsLike,
@@ -28,6 +31,7 @@ from stablemil.core.validation import (
     check_positive,
 )
 from ..data.bags import Array, Bags
+from .audit import trust
 from .contest import Matching, contest, match, propensity, rivalry
 from .crossfit import Folds, calibrate
 from .evidence import evidence_table, fit_association
@@ -170,9 +174,25 @@ class _SearchedClassifier(ScaledClassifier):
         self.slope_, self.intercept_ = calibrate(
             torch.from_numpy(held.scores(self.causes_)), folds.positive
         )
+        self.out_of_fold_ = self._log_odds(held)[np.argsort(folds.order)]
         negative = ~folds.positive.cpu().numpy()
         self.held_out_ = Pooled(held.tops[negative], held.sums[negative], held.sizes[negative])
         self.held_out_folds_ = folds.fold_of_bag[negative]
+
+    def _audit(self, bags: Bags, positive: Array, sites: Array | None) -> None:
+        def refit(train: Array, test: Array) -> Array:
+            small = copy(self)
+            small.n_landmarks, small.causes = min(self.n_landmarks, 150), self.causes_
+            with warnings.catch_warnings(action="ignore", category=OutlierWarning):  # said once
+                small._fit(bags[train], positive[train], None if sites is None else sites[train])
+            return small._margins(bags[test])
+
+        self.trust_ = trust(
+            self.out_of_fold_, positive, refit, check_random_state(self.random_state)
+        )
+        prior = float(logit(positive.mean()))
+        self.slope_ *= self.trust_
+        self.intercept_ = prior + self.trust_ * (self.intercept_ - prior)
 
     def _evaluate(self, instances: Array, landmarks: Array, gamma: float, alpha: Array) -> Array:
         projection, centres, weights = map(self._tensor, (self.projection_, landmarks, alpha))
@@ -237,6 +257,7 @@ class StableMIL(_SearchedClassifier):
                 warn_if_sites_predict(names, positive)
                 codes = pd.factorize(names)[0]
             self._fit(bags, positive, codes)
+            self._audit(bags, positive, codes)
         return self
 
     def instance_scores(self, bags: BagsLike) -> list[Array]:

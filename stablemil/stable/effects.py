@@ -62,7 +62,7 @@ def instance_effects(
     """
     check_choice("output", output, ("votes", "decision"))
     bags, votes = check_bags(negative_bags, fitted), output == "votes"
-    x = _check_candidates(candidates, bags)
+    x = _check_candidates(candidates, bags, fitted)
     closed = hasattr(fitted, "treatment")
     treat = fitted.treatment(bags) if closed else _built_treatment(fitted, bags, votes)
     effects = np.empty(len(x))
@@ -72,9 +72,13 @@ def instance_effects(
     return effects
 
 # %% ../../nbs/stable/00_effects.ipynb #6b55889d
-def _check_candidates(candidates: ArrayLike | Bags, bags: Bags) -> Array:
+def _check_candidates(candidates: ArrayLike | Bags, bags: Bags, fitted: Any) -> Array:
+    advice = "Pass one instance per row, or wrap a list of bags in Bags()."
+    if isinstance(candidates, list) and len({np.shape(row) for row in candidates}) > 1:
+        raise ValueError(f"The candidates differ in shape. {advice}")
     pool = candidates if isinstance(candidates, Bags) else Bags([candidates], ["candidates"])
     given, expected = pool.instances.shape[1:], bags.instances.shape[1:]
     if given != expected:
-        raise ValueError(f"A candidate has shape {given}, not {expected} as in the bags.")
-    return check_bags(pool, SimpleNamespace(feature_names_in_=bags.feature_names)).matrix
+        raise ValueError(f"A candidate has shape {given}, not {expected} as in the bags. {advice}")
+    columns = getattr(fitted, "feature_names_in_", bags.feature_names)
+    return check_bags(pool, SimpleNamespace(feature_names_in_=columns)).matrix
