@@ -71,6 +71,6 @@ ABLATION = Study(
         [shift_method(step, partial(_Ablated, step)) for step in STEPS],
         rows=ABLATION_ROWS,
     ),
-    repeats={"cpu": 2, "full": 20},
+    repeats={"cpu": 1, "full": 20},
     needs=("digits-pixels", "newsgroups"),
 )

@@ -78,9 +78,9 @@ def _mix_trials(
 
 TABLE1 = Study(partial(_mix_trials, _SYNTHETIC, _EVERY_METHOD), {"cpu": 10, "full": 20})
 TABLE2 = Study(
-    partial(_mix_trials, _DIGITS, _EVERY_METHOD), {"cpu": 2, "full": 20}, ("digits-pixels",)
+    partial(_mix_trials, _DIGITS, _EVERY_METHOD), {"cpu": 1, "full": 20}, ("digits-pixels",)
 )
-TABLE3 = Study(partial(_mix_trials, _TEXT, _EVERY_METHOD), {"cpu": 3, "full": 20}, ("newsgroups",))
+TABLE3 = Study(partial(_mix_trials, _TEXT, _EVERY_METHOD), {"cpu": 2, "full": 20}, ("newsgroups",))
 
 # %% ../../nbs/experiments/05_studies.ipynb #fd6b3ba4
 def _fold(name: str, number: int, seed: int, small: bool) -> Fold:

@@ -8,7 +8,6 @@ __all__ = ['vote_interval', 'fit_association', 'evidence_table']
 # %% ../../nbs/stable/10_evidence.ipynb #93d16919
 import numpy as np
 import pandas as pd
-import torch
 from scipy.stats import beta
 from torch import Tensor
 
