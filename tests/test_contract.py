@@ -23,6 +23,7 @@ from sklearn.preprocessing import FunctionTransformer
 import stablemil
 from stablemil import Bags, instance_effects
 from stablemil.core.estimator import BagClassifier
+from stablemil.experiments import Ceiling
 
 
 def all_estimators():
@@ -37,6 +38,7 @@ def all_estimators():
                 and name[0] != "_"
             ):
                 found.add(value)
+    found.remove(Ceiling)  # a yardstick that needs instance labels; its notebook checks it
     return sorted(found, key=lambda kind: kind.__name__)
 
 
