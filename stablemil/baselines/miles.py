@@ -67,10 +67,10 @@ def treated_margins(alone: Tensor, z: Tensor, w: Tensor, b: float) -> Tensor:
     """`maximum(row, z) @ w + b` for each row of `alone`: (candidates, bags)."""
     margins, by_prototype = (z @ w + b).repeat(len(alone), 1), z.T.contiguous()
     x, k = (alone > z.amin(0)).nonzero().T
-    nearness, weights = alone[x, k, None], w[k, None]
-    for pairs in blocks(len(x), 4 * len(z), z.device):
+    nearness, weights = alone[x, k, None], -w[k, None]
+    for pairs in blocks(len(x), 2 * len(z), z.device):
         shortfall = by_prototype.index_select(0, k[pairs]).sub_(nearness[pairs]).clamp_(max=0)
-        margins.index_add_(0, x[pairs], shortfall.mul_(weights[pairs]), alpha=-1)
+        margins.index_add_(0, x[pairs], shortfall.mul_(weights[pairs]))
     return margins
 
 # %% ../../nbs/baselines/02_miles.ipynb #f80d6b03
