@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
+from scipy import sparse
 from sklearn.model_selection import train_test_split
 
 from stablemil import Bags
@@ -44,7 +45,7 @@ def test_numbers_are_kept_exactly():
         ([np.ma.masked_equal([[1, -999]], -999)], "masked"),
         ([pd.DataFrame({"a": [1], "b": [np.nan]})], "feature 'b'"),
         (
-            [pd.DataFrame({"a": [1], "b": [2]}), pd.DataFrame({"b": [2], "a": [1]})],
+            [pd.DataFrame({"a": [1], "b": [2]}), pd.DataFrame({"b": [2], "c": [1]})],
             "Bag 1 has other",
         ),
     ],
@@ -100,3 +101,55 @@ def test_labels_in_another_order_than_the_bags_are_refused(table):
 def test_the_assumed_positive_class_is_shown_for_labels_1_and_2():
     with pytest.warns(UserWarning, match="Assuming that 2 bags hold the causes"):
         check_labels([1, 2], Bags([[[0]], [[1]]]))
+
+
+@given(st.lists(st.integers(1, 4), min_size=1, max_size=6), st.booleans(), st.data())
+def test_details_and_rows_follow_their_bags_in_any_storage(sizes, is_sparse, data):
+    rows, names = np.arange(sum(sizes)), [f"{n:03}" for n in range(len(sizes))]
+    matrix = np.c_[rows, rows % 2].astype(float)
+    bags = Bags.from_sizes(
+        sparse.coo_matrix(matrix) if is_sparse else matrix,
+        sizes,
+        names,
+        patients=names,
+        sites=names,
+        instance_ids=rows,
+        instance_labels=rows % 2,
+        coords=matrix,
+        feature_names=["row", "odd"],
+    )
+    assert is_sparse or np.shares_memory(bags.instances, matrix)
+    chosen = data.draw(st.lists(st.integers(-len(sizes), len(sizes) - 1), min_size=1))
+    for part in (bags[chosen], Bags(bags[chosen])):
+        dense = np.concatenate([chunk for _, chunk in part.chunks(5)])
+        assert part.is_sparse == is_sparse and part.feature_names == ("row", "odd")
+        assert list(part.ids) == list(part.patients) == list(part.sites)
+        assert_array_equal(dense, part.coords)
+        assert_array_equal(dense, np.c_[part.instance_ids, part.instance_labels])
+        assert_array_equal(part.take([-1, 0]), dense[[-1, 0]])
+
+
+@pytest.mark.parametrize(
+    ("details", "message"),
+    [
+        ({"patients": ["a"]}, "2 bags but 1 patients"),
+        ({"sites": "ab"}, "one value per bag"),
+        ({"sites": pd.Series({"b": 1, "a": 2})}, "Bag 'a' would get the site of 'b'"),
+        ({"coords": np.ones((3, 3))}, r"coords of shape \(3, 2\)"),
+        ({"instance_labels": [[0], [0, 1]]}, "not in the bags' sizes"),
+        ({"feature_names": ["x"]}, "2 features but 1 feature_names"),
+    ],
+)
+def test_details_that_do_not_fit_are_refused(details, message):
+    with pytest.raises(ValueError, match=message):
+        Bags.from_sizes(np.ones((3, 2)), [2, 1], ["a", "b"], **details)
+
+
+def test_faults_in_one_matrix_are_located():
+    matrix = sparse.csr_array(([1, np.inf], ([0, 2], [1, 4])), shape=(3, 5))
+    with pytest.raises(ValueError, match="Bag 'b' holds infinity at instance 1, feature 4"):
+        Bags.from_sizes(matrix, [1, 2], ["a", "b"])
+    with pytest.raises(ValueError, match="Bag 'b' is empty"):
+        Bags.from_sizes(np.ones((3, 1)), [3, 0], ["a", "b"])
+    with pytest.raises(ValueError, match="from_sizes"):
+        Bags(sparse.eye_array(3).tocsr())

@@ -190,7 +190,7 @@ def test_very_few_bags_work_or_say_how_many_are_needed(model, task):
         (np.ones((2, 4)), "Bag 7 has 4 features"),
         (np.ones(3), r"Bag 7 has shape \(3,\)"),
         ([["a", "b", "c"]], "Bag 7 holds values of type"),
-        (sparse.eye_array(3), "Bag 7 is sparse"),
+        (sparse.eye_array(3) * np.nan, "Bag 7 holds NaN at instance 0, feature 0"),
     ],
 )
 def test_a_bad_bag_is_named(model, fitted, task, bad, message):

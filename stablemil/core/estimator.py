@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = ['Treatment', 'BagClassifier']
 
-# %% ../../nbs/core/01_estimator.ipynb #be77008e
+# %% ../../nbs/core/01_estimator.ipynb #38944973
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
+from os import PathLike
 from typing import Any, Self
 
 import numpy as np
@@ -21,7 +23,7 @@ from sklearn.utils.validation import check_is_fitted
 from .validation import BagsLike, check_bags, check_labels, check_seed
 from ..data.bags import Array, Bags
 
-# %% ../../nbs/core/01_estimator.ipynb #08bb2e54
+# %% ../../nbs/core/01_estimator.ipynb #be52af88
 class BagClassifier(ClassifierMixin, BaseEstimator, ABC):
     """A two-class scikit-learn classifier over bags."""
 
@@ -55,6 +57,16 @@ class BagClassifier(ClassifierMixin, BaseEstimator, ABC):
         decisions = self.decision_function(bags)
         return np.column_stack([expit(-decisions), expit(decisions)])
 
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the fitted model to a file, which `stablemil.load` reads."""
+        import_module("stablemil.core.saving").save_model(self, path)
+
+    def _saved_state(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name.endswith("_")}
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
     @contextmanager
     def _fitting(self, bags: BagsLike, y: ArrayLike) -> Iterator[tuple[Bags, Array]]:
         """Check the input of a fit. If the fit fails, the model is left as it was."""
@@ -63,7 +75,7 @@ class BagClassifier(ClassifierMixin, BaseEstimator, ABC):
         self.classes_, self.pos_label_, positive = check_labels(
             y, bags, self.pos_label, self._min_bags_per_class
         )
-        self.instance_shape_, self.n_features_in_ = bags.instances.shape[1:], bags.matrix.shape[1]
+        self.instance_shape_, self.n_features_in_ = bags.instance_shape, bags.n_features
         self.__dict__.pop("feature_names_in_", None)
         if bags.feature_names is not None:
             self.feature_names_in_ = np.array(bags.feature_names, dtype=object)

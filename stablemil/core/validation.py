@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BagsLike', 'check_bags', 'check_per_bag', 'check_labels', 'check_choice', 'check_positive', 'check_seed']
 
-# %% ../../nbs/core/00_validation.ipynb #ba407328
+# %% ../../nbs/core/00_validation.ipynb #602cae32
 import warnings
 from collections.abc import Iterable
 from numbers import Integral, Real
@@ -15,9 +15,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from ..data.bags import Array, Bags, _describe
+from ..data.bags import Array, Bags
+from ..data.stacking import check_order, describe
 
-# %% ../../nbs/core/00_validation.ipynb #4f0416db
+# %% ../../nbs/core/00_validation.ipynb #5a0978e7
 BagsLike = Bags | Iterable[ArrayLike]
 
 
@@ -27,12 +28,12 @@ def check_bags(bags: BagsLike, fitted: Any = None) -> Bags:
         bags.check_finite()  # the matrix is writable, so it may have changed since it was built
     else:
         bags = Bags(bags)
-    shape = bags.instances.shape[1:]
+    shape = bags.instance_shape
     expected = getattr(fitted, "instance_shape_", shape)
     if shape != expected:
         raise ValueError(
-            f"Bag {bags.ids.tolist()[0]!r} has {_describe(shape)}, "
-            f"but the model was fitted on {_describe(expected)}."
+            f"Bag {bags.ids.tolist()[0]!r} has {describe(shape)}, "
+            f"but the model was fitted on {describe(expected)}."
         )
     columns = getattr(fitted, "feature_names_in_", None)
     if columns is not None and bags.feature_names is not None:
@@ -41,7 +42,7 @@ def check_bags(bags: BagsLike, fitted: Any = None) -> Bags:
                 raise ValueError(f"Found column {given!r} where the model expects {wanted!r}.")
     return bags
 
-# %% ../../nbs/core/00_validation.ipynb #ab21d774
+# %% ../../nbs/core/00_validation.ipynb #76301f30
 def check_per_bag(values: ArrayLike | None, bags: Bags, what: str) -> Array:
     """Return `values` as an array with one entry per bag. `what` names them in errors."""
     given = np.asarray(values, dtype=object)  # or NumPy would turn a NaN among words into "nan"
@@ -55,21 +56,10 @@ def check_per_bag(values: ArrayLike | None, bags: Bags, what: str) -> Array:
         raise ValueError(f"Bag {bags.ids.tolist()[missing[0]]!r} has no {what}.")
     if len({isinstance(value, str) for value in given}) > 1:
         raise ValueError(f"The {what}s mix text and numbers. Use one or the other.")
-    if isinstance(values, pd.Series | pd.DataFrame):
-        _check_order(values.index.tolist(), bags.ids.tolist(), what)
+    check_order(values, bags.ids.tolist(), what)
     typed = np.asarray(values).reshape(len(bags))
     is_boxed = typed.dtype == object and not isinstance(typed[0], str)
     return np.array(typed.tolist()) if is_boxed else typed
-
-
-def _check_order(index: list[Any], ids: list[Any], what: str) -> None:
-    """Values are matched by position, which is wrong if their index names the bags otherwise."""
-    if isinstance(ids[0], str) and index != ids and set(index) == set(ids):
-        bag, other = next(pair for pair in zip(ids, index, strict=True) if pair[0] != pair[1])
-        raise ValueError(
-            f"Bag {bag!r} would get the {what} of {other!r}: the {what}s are in another order "
-            "than the bags. Reorder them with .loc[bags.ids]."
-        )
 
 # %% ../../nbs/core/00_validation.ipynb #18b55d9d
 _PLAINLY_POSITIVE = {"1", "1.0", "+1", "true", "yes", "pos", "positive"}
