@@ -16,6 +16,9 @@ REAL_FILES = (
     "classic/prtools/musk1.mat",
     "MNIST/raw/t10k-images-idx3-ubyte.gz",
     "FashionMNIST/raw/t10k-images-idx3-ubyte.gz",
+    "KMNIST/raw/t10k-images-idx3-ubyte.gz",
+    "colon_cancer/ColonCancer_img001-050.tar.xz",
+    "colon_cancer/ColonCancer_img051-100.tar.xz",
     "newsgroups/20news-bydate.tar.gz",
 )
 
