@@ -6,8 +6,18 @@ from typer.testing import CliRunner
 
 from stablemil.baselines import MiFV
 from stablemil.cli import app
-from stablemil.data import MissingDataError, toy_task
-from stablemil.experiments import STUDIES, read_results, reproduce, robustness, sources
+from stablemil.data import ImagePools, MissingDataError, toy_task, witness_bags
+from stablemil.evaluation import evaluate_fitted
+from stablemil.experiments import (
+    STUDIES,
+    image_studies,
+    image_tables,
+    read_results,
+    reproduce,
+    robustness,
+    sources,
+)
+from stablemil.experiments.image_studies import IMAGE_STUDIES
 from stablemil.experiments.methods import ESTIMATORS, WITH_SITES, shift_method, threshold_method
 
 
@@ -24,7 +34,9 @@ def no_data(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", STUDIES)
-def test_smoke_runs_every_method_of_a_study(name, tmp_path):
+def test_smoke_runs_every_method_of_a_study(name, tmp_path, monkeypatch):
+    if name in IMAGE_STUDIES:
+        monkeypatch.setattr("stablemil.data.colon.atomic", lambda _: pytest.fail("a cache file"))
     try:
         STUDIES[name].load("smoke")
     except MissingDataError as error:
@@ -37,6 +49,27 @@ def test_smoke_runs_every_method_of_a_study(name, tmp_path):
     assert len(runs) == sum(len(trial.methods) for trial in STUDIES[name].trials("smoke"))
     empty_pool = runs.reindex(columns=["pool_size"]).pool_size == 0
     assert (runs.accuracy.between(0, 1) != empty_pool).all()
+    if name in IMAGE_STUDIES:
+        check_image_runs(name, runs)
+
+
+def check_image_runs(name, runs):
+    assert runs.instance_ap.between(0, 1).all()
+    assert runs.prevalence.between(0.01, 0.9).all()
+    table = image_tables.precision_table(runs)
+    assert ("attention (weights)" in table.index) == ("attention" in set(runs.method))
+    assert table.notna().all(axis=None)
+    if name == "targets":
+        assert len(image_tables.targets_table(runs)) == len(runs)
+    if name == "coloured":
+        table = 0.01 * image_tables.coloured_table(runs)["mnist"]
+        run = runs.set_index(["labels", "method"]).loc["noisy", "mi-Net"]
+        expected = {"shifted": run.instance_accuracy, "no shift": run.unshifted_instance_accuracy}
+        assert table.loc["noisy", "mi-Net"].to_dict() == pytest.approx(expected)
+    if name == "sensitivity":
+        by_size = image_tables.plot_sensitivity(runs).axes[0].lines[0]
+        expected = runs[runs.method == "mi-Net"].sort_values("bag_size")
+        assert np.allclose(by_size.get_xydata(), expected[["bag_size", "instance_ap"]])
 
 
 def test_the_command_resumes_and_reruns_to_the_same_numbers(tmp_path):
@@ -154,3 +187,63 @@ def test_a_robustness_task_is_what_its_name_says(shift, monkeypatch):
         assert share == pytest.approx(0.8 if "large" in shift else 0.5, abs=0.03)
     if "stain" in shift:
         assert (train.bags.matrix[train.sites[train.bags.owners] == 1] % 1).all()
+
+
+@pytest.fixture
+def numbered_pools(monkeypatch):
+    """Each image is one pixel that holds its number. Test images are those below zero."""
+    train, test = (
+        (n[:, None, None, None], n % 10) for n in (np.arange(60_000), ~np.arange(10_000))
+    )
+    monkeypatch.setattr(image_studies, "_pools", lambda *_: ImagePools(train, test, False))
+
+
+def test_full_has_causalmils_bags(numbered_pools):
+    data = IMAGE_STUDIES["images"].trials("full")[0].build()
+    assert data.train.instances.min() >= 0 > data.test.instances.max()
+    assert (len(data.train), len(data.test), set(data.train.sizes)) == (2000, 1166, {30})
+    assert data.test.instance_labels.mean() == pytest.approx(0.0285, abs=1e-4)
+
+
+def test_targets_score_each_held_out_image_once(numbered_pools):
+    shirts, *digits = IMAGE_STUDIES["targets"].trials("full")[:11]
+    assert [trial.settings["target"] for trial in (shirts, *digits)] == [6, *range(10)]
+    data = shirts.build()
+    assert (len(data.train), data.train.instance_labels.sum()) == (2000, 3000)
+    assert sorted(data.test.instances.ravel()) == list(range(-10_000, 0))
+    assert np.array_equal(data.test.instance_labels, data.test.instances.ravel() % 10 == 6)
+
+
+def test_sensitivity_changes_the_training_bags_alone(numbered_pools):
+    trials = [t for t in IMAGE_STUDIES["sensitivity"].trials("full") if t.settings["target"] == 0]
+    first = trials[0].build()
+    for trial in trials[1:8]:
+        data = trial.build()
+        assert np.array_equal(data.test.instances, first.test.instances)
+        assert data.train.n_instances == 2000 * trial.settings["bag_size"]
+        assert data.train.instance_labels.sum() == 1000 * trial.settings["n_witnesses"]
+
+
+def test_colon_folds_test_each_image_once(monkeypatch):
+    bags = toy_task(n_train=100, random_state=0).train.bags
+    monkeypatch.setattr(image_studies, "_tissue", lambda _: bags)
+    folds = [trial.build() for trial in IMAGE_STUDIES["colon"].trials("full")[:5]]
+    assert sorted(name for fold in folds for name in fold.test.ids) == list(range(100))
+    assert all(sorted([*fold.train.ids, *fold.test.ids]) == list(range(100)) for fold in folds)
+
+
+@pytest.mark.parametrize("name", image_studies._MAX_POOLED)
+def test_scoring_each_image_once_changes_no_figure(name):
+    rng, classes = np.random.default_rng(0), np.arange(60) % 3
+    images = rng.random((60, 1, 28, 28)) * np.where(classes, 0.97, 1)[:, None, None, None]
+    sizes = {"n_positive": 10, "n_negative": 20, "bag_size": 4, "n_witnesses": 1}
+    sample = witness_bags(images, classes, 0, random_state=0, **sizes)
+    model = image_studies._model(name, "grey", epochs=1, progress=False, random_state=0)
+    model.fit(sample.bags, sample.y, *([sample.instance_labels] if name == "supervised" else []))
+    logits = sample.bags.split(image_studies._logits(model, sample.bags))
+    tops = [bag.max() for bag in logits]
+    assert tops == pytest.approx(model.decision_function(sample.bags), abs=1e-4)
+    direct = evaluate_fitted(model, sample.bags, sample.y, sample.instance_labels)
+    quick = image_studies._score(name, model, sample.bags)
+    for metric in ("instance_ap", "accuracy"):
+        assert quick[metric] == pytest.approx(direct[metric], abs=0.005)
