@@ -8,7 +8,7 @@ from scipy import sparse
 from sklearn.model_selection import train_test_split
 
 from stablemil import Bags
-from stablemil.core.validation import check_bags, check_labels
+from stablemil.core.validation import check_bags, check_per_bag, positive_class
 
 
 @given(st.lists(st.integers(1, 5), min_size=1, max_size=8), st.data())
@@ -93,14 +93,14 @@ def test_a_grouped_table_loses_no_row_and_gains_no_feature(table):
 def test_labels_in_another_order_than_the_bags_are_refused(table):
     bags, y = Bags(table.groupby("slide")[["size"]]), pd.Series({"b": 1, "a": 0}, dtype=object)
     with pytest.raises(ValueError, match="Bag 'a' would get the label of 'b'"):
-        check_labels(y, bags)
-    classes, _, positive = check_labels(y.loc[bags.ids], bags)
-    assert (classes.dtype.kind, positive.tolist()) == ("i", [False, True])
+        check_per_bag(y, bags, "label")
+    labels = check_per_bag(y.loc[bags.ids], bags, "label")
+    assert (labels.dtype.kind, labels.tolist()) == ("i", [0, 1])
 
 
 def test_the_assumed_positive_class_is_shown_for_labels_1_and_2():
     with pytest.warns(UserWarning, match="Assuming that 2 bags hold the causes"):
-        check_labels([1, 2], Bags([[[0]], [[1]]]))
+        positive_class(np.array([1, 2]), None)
 
 
 @given(st.lists(st.integers(1, 4), min_size=1, max_size=6), st.booleans(), st.data())

@@ -5,30 +5,119 @@
 # %% auto #0
 __all__ = ['Treatment', 'BagClassifier']
 
-# %% ../../nbs/core/01_estimator.ipynb #38944973
+# %% ../../nbs/core/01_estimator.ipynb #11328b77
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from inspect import getattr_static, isfunction
 from os import PathLike
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import expit
+from scipy.special import expit, softmax
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from .validation import BagsLike, check_bags, check_labels, check_seed
+from .leaks import warn_of_leaks
+from stablemil.core.several_classes import (
+    WRAPPED,
+    causal_classes,
+    fit_against_rest,
+    for_any_classes,
+)
+from stablemil.core.validation import (
+    BagsLike,
+    check_bags,
+    check_classes,
+    check_per_bag,
+    check_seed,
+    positive_class,
+)
 from ..data.bags import Array, Bags
 
-# %% ../../nbs/core/01_estimator.ipynb #be52af88
-class BagClassifier(ClassifierMixin, BaseEstimator, ABC):
-    """A two-class scikit-learn classifier over bags."""
-
+# %% ../../nbs/core/01_estimator.ipynb #d3683876
+class _Recording(BaseEstimator):
     pos_label: Any = None
     _min_bags_per_class = 1
+
+    def _learned(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name.endswith("_")}
+
+    @contextmanager
+    def _recording(self, bags: BagsLike, y: ArrayLike) -> Iterator[tuple[Bags, Array]]:
+        before, bags = dict(vars(self)), check_bags(bags)
+        check_seed(getattr(self, "random_state", None))
+        labels = check_per_bag(y, bags, "label")
+        classes = check_classes(labels, self._min_bags_per_class)
+        warn_of_leaks(bags, labels)
+        try:
+            for name in self._learned():
+                delattr(self, name)
+            self.classes_ = classes
+            self.instance_shape_, self.n_features_in_ = bags.instance_shape, bags.n_features
+            if bags.feature_names is not None:
+                self.feature_names_in_ = np.fromiter(bags.feature_names, dtype=object)
+            yield bags, labels
+        except BaseException:
+            self.__dict__ = before
+            raise
+
+    @contextmanager
+    def _fitting(self, bags: BagsLike, y: ArrayLike) -> Iterator[tuple[Bags, Array]]:
+        """Check the input of a two-class fit, and give the bags and a mask of the positive ones."""
+        with self._recording(bags, y) as (bags, labels):
+            self.pos_label_ = positive_class(self.classes_, self.pos_label)
+            (self.neg_label_,) = set(self.classes_.tolist()) - {self.pos_label_}
+            yield bags, labels == self.pos_label_
+
+# %% ../../nbs/core/01_estimator.ipynb #144c6816
+class _AnyClasses(_Recording):
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        for name in WRAPPED:
+            method = getattr_static(cls, name, None)
+            if isfunction(method) and not hasattr(method, "takes_any_classes"):
+                setattr(cls, name, for_any_classes(method, name))
+        super().__init_subclass__(**kwargs)
+
+    def _has_several_classes(self) -> bool:
+        return len(getattr(self, "classes_", ())) > 2
+
+    def _fit_each_class(self, bags: Bags, y: ArrayLike, *args: Any, **kwargs: Any) -> Self:
+        with self._recording(bags, y) as (bags, labels):
+            causal, names = causal_classes(bags, labels, self.pos_label), self.classes_.tolist()
+            self.estimators_: list[Self] = [
+                fit_against_rest(self, bags, labels, name, *args, **kwargs) for name in causal
+            ]
+            self.pos_label_ = self.classes_[[name in causal for name in names]]
+            self.neg_label_ = next((name for name in names if name not in causal), None)
+        return self
+
+    def for_class(self, label: Any) -> Self:
+        """The two-class model that looks for the cause of this class."""
+        check_is_fitted(self)
+        several = self._has_several_classes()
+        causal = self.pos_label_.tolist() if several else [self.pos_label_]
+        if label not in causal:
+            raise ValueError(f"The classes with a cause are {causal}, not {label!r}.")
+        return self.estimators_[causal.index(label)] if several else self
+
+    def _check(self, bags: BagsLike) -> Bags:
+        check_is_fitted(self)
+        if self._has_several_classes():
+            raise ValueError("This needs the model of one class. Use model.for_class(label).")
+        return check_bags(bags, self)
+
+# %% ../../nbs/core/01_estimator.ipynb #b1a4ea3b
+class BagClassifier(ClassifierMixin, _AnyClasses, ABC):
+    """A scikit-learn classifier over bags.
+
+    After `fit`, `pos_label_` is the class whose bags hold a cause, and `neg_label_` the one whose
+    bags hold none. With more than two classes, `pos_label_` is an array, `neg_label_` may be None,
+    and `for_class` gives the model of one class.
+    """
 
     @abstractmethod
     def _fit(self, bags: Bags, positive: Array) -> None: ...
@@ -43,56 +132,42 @@ class BagClassifier(ClassifierMixin, BaseEstimator, ABC):
         return self
 
     def decision_function(self, bags: BagsLike) -> Array:
-        """One value per bag, above zero for `classes_[1]`."""
-        margins = self._margins(self._check(bags))
-        return margins if self.pos_label_ == self.classes_[1] else -margins
+        """One value per bag, above zero for `classes_[1]`. With more classes, one column each."""
+        if not self._has_several_classes():
+            margins = self._margins(self._check(bags))
+            return margins if self.pos_label_ == self.classes_[1] else -margins
+        bags = check_bags(bags, self)
+        margins = np.column_stack([single._margins(bags) for single in self.estimators_])
+        if self.neg_label_ is None:
+            return margins
+        return np.insert(margins, self.classes_.tolist().index(self.neg_label_), -margins.max(1), 1)
 
     def predict(self, bags: BagsLike) -> Array:
         """One label per bag, of the kind given to `fit`."""
-        is_last = self.decision_function(bags) > 0
-        return self.classes_[is_last.astype(int)]
+        decisions = self.decision_function(bags)
+        return self.classes_[decisions.argmax(1) if decisions.ndim > 1 else 1 * (decisions > 0)]
 
     def predict_proba(self, bags: BagsLike) -> Array:
-        """The logistic function of the decision value, with one column per class."""
+        """The logistic function, or softmax, of the margins, with one column per class."""
         decisions = self.decision_function(bags)
-        return np.column_stack([expit(-decisions), expit(decisions)])
+        if decisions.ndim == 1:
+            return np.column_stack([expit(-decisions), expit(decisions)])
+        return softmax(decisions * np.isin(self.classes_, self.pos_label_), axis=1)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the fitted model to a file, which `stablemil.load` reads."""
         import_module("stablemil.core.saving").save_model(self, path)
 
     def _saved_state(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name.endswith("_")}
+        return self._learned()
 
     def _restore(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
 
-    @contextmanager
-    def _fitting(self, bags: BagsLike, y: ArrayLike) -> Iterator[tuple[Bags, Array]]:
-        """Check the input of a fit. If the fit fails, the model is left as it was."""
-        before, bags = dict(vars(self)), check_bags(bags)
-        check_seed(getattr(self, "random_state", None))
-        self.classes_, self.pos_label_, positive = check_labels(
-            y, bags, self.pos_label, self._min_bags_per_class
-        )
-        self.instance_shape_, self.n_features_in_ = bags.instance_shape, bags.n_features
-        self.__dict__.pop("feature_names_in_", None)
-        if bags.feature_names is not None:
-            self.feature_names_in_ = np.array(bags.feature_names, dtype=object)
-        try:
-            yield bags, positive
-        except BaseException:
-            self.__dict__ = before
-            raise
-
-    def _check(self, bags: BagsLike) -> Bags:
-        check_is_fitted(self)
-        return check_bags(bags, self)
-
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.two_d_array, tags.input_tags.three_d_array = False, True
-        tags.classifier_tags.multi_class = False
+        tags.input_tags.sparse = True
         return tags
 
 # %% ../../nbs/core/01_estimator.ipynb #67bef58d
