@@ -89,7 +89,9 @@ def test_bad_candidates_are_explained(task, candidates, message):
 def test_candidates_must_have_the_models_columns(task):
     frames = [pd.DataFrame(bag, columns=["a", "b", "c"]) for bag in task.train.bags]
     fitted = MILES().fit(frames, task.train.y)
-    with pytest.raises(ValueError, match="column 'c' where the model expects 'a'"):
-        instance_effects(fitted, frames[0][["c", "b", "a"]], task.test.bags)
+    orders = frames[0], frames[0][["c", "b", "a"]]
+    assert_allclose(*(instance_effects(fitted, x, task.test.bags, "decision") for x in orders))
+    with pytest.raises(ValueError, match="lack columns that the model needs: 'b'"):
+        instance_effects(fitted, frames[0][["c", "a"]], task.test.bags)
     with pytest.raises(ValueError, match="wrap a list of bags"):
         instance_effects(fitted, frames, task.test.bags)

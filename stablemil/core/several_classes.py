@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['JOINS', 'WRAPPED', 'causal_classes', 'fit_against_rest', 'for_any_classes']
 
-# %% ../../nbs/core/01b_several_classes.ipynb #6b45f0fc
+# %% ../../nbs/core/01b_several_classes.ipynb #7c126809
 import warnings
 from collections.abc import Callable
 from functools import wraps
@@ -17,7 +17,7 @@ from sklearn.base import clone
 
 from .causeless import find_causeless
 from .leaks import LeakWarning
-from .validation import check_bags, check_per_bag, warn_user
+from .validation import check_bags, check_classes, check_per_bag, warn_user
 from ..data.bags import Array, Bags
 
 # %% ../../nbs/core/01b_several_classes.ipynb #819b92ae
@@ -92,7 +92,7 @@ JOINS: dict[str, Callable[[list[Any], Array], Any]] = {
     "transform": _side_by_side,
 }
 
-# %% ../../nbs/core/01b_several_classes.ipynb #e9a56b3d
+# %% ../../nbs/core/01b_several_classes.ipynb #3a1c23bd
 WRAPPED = ("fit", "_saved_state", "_restore", *JOINS)
 
 
@@ -101,7 +101,7 @@ def for_any_classes(method: Callable[..., Any], name: str) -> Callable[..., Any]
 
     def fit(self: Any, bags: Any, y: Any, *args: Any, **kwargs: Any) -> Any:
         bags = check_bags(bags)
-        if len(np.unique(check_per_bag(y, bags, "label"))) > 2:
+        if len(check_classes(check_per_bag(y, bags, "label"))) > 2:
             return self._fit_each_class(bags, y, *args, **kwargs)
         return method(self, bags, y, *args, **kwargs)
 

@@ -37,7 +37,7 @@ def dense(table: Any) -> Array:
     """A dense or sparse table as a dense one."""
     return np.asarray(table.toarray() if sparse.issparse(table) else table)
 
-# %% ../../nbs/core/00a_streaming.ipynb #bac9c5fe
+# %% ../../nbs/core/00a_streaming.ipynb #54d40d1f
 def _memory() -> float:
     """The bytes of memory that this machine or container has, as far as we can tell."""
     limits = [np.inf]
@@ -58,12 +58,12 @@ def check_memory(n_rows: int, n_columns: int, advice: str) -> None:
         )
 
 
-def gather(bags: Bags, rows: Array) -> Any:
+def gather(bags: Bags, rows: Array, advice: str = "Use fewer instances.") -> Any:
     """The table of these instances, by overall row number."""
     if bags.is_sparse:
         return bags.matrix[rows]
     if not bags.in_memory:
-        check_memory(len(rows), bags.n_features, "Use fewer instances, or StableMIL.")
+        check_memory(len(rows), bags.n_features, advice)
     return bags.take(rows).reshape(len(rows), -1)
 
 # %% ../../nbs/core/00a_streaming.ipynb #01a4e604

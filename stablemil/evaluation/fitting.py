@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['Split', 'make_folds', 'sees_test_features', 'fit_copy']
 
-# %% ../../nbs/evaluation/01_fitting.ipynb #554e3fb2
-from collections.abc import Iterator
+# %% ../../nbs/evaluation/01_fitting.ipynb #84812889
 from numbers import Integral
 from typing import Any
 
@@ -18,14 +17,17 @@ from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import has_fit_parameter
 
-from ..data.bags import Array, Bags
+from ..core.validation import Uncut
+from ..core.wrappers import is_search, layers
+from ..data.bags import Array
 
-# %% ../../nbs/evaluation/01_fitting.ipynb #10926e10
+# %% ../../nbs/evaluation/01_fitting.ipynb #4aee49f3
 Split = tuple[Array, Array]  # the positions of the training bags and of the test bags
 
 
 def make_folds(y: Array, groups: Array | None, n_folds: int, seed: int) -> list[Split]:
     """Shuffled, stratified folds that split no group."""
+    y = np.unique(y, return_inverse=True)[1]  # scikit-learn takes only some types as classes
     if groups is None:
         return list(StratifiedKFold(n_folds, shuffle=True, random_state=seed).split(y, y))
     codes, names = pd.factorize(groups)
@@ -45,51 +47,29 @@ def _inner_folds(cv: Any, y: Array, groups: Array | None, seed: int) -> list[Spl
         raise ValueError(f"The inner folds of {cv} split a group. Set cv to a number of folds.")
     return folds
 
-# %% ../../nbs/evaluation/01_fitting.ipynb #4a5990f3
-def _is_search(model: Any) -> bool:
-    return hasattr(model, "cv") and hasattr(model, "estimator")
-
-
-def _innermost(model: Any, prefix: str = "") -> tuple[Any, str]:
-    """The estimator that does the work, and the prefix that sends it a parameter of `fit`."""
-    if isinstance(model, Pipeline):
-        return _innermost(model[-1], f"{prefix}{model.steps[-1][0]}__")
-    return _innermost(model.estimator, prefix) if _is_search(model) else (model, prefix)
-
-
+# %% ../../nbs/evaluation/01_fitting.ipynb #d962ed2b
 def sees_test_features(model: Any) -> bool:
     """Whether the method is fitted with the unlabelled test bags."""
-    return bool(getattr(_innermost(model)[0], "sees_test_features", False))
+    return bool(getattr(layers(model)[-1], "sees_test_features", False))
 
-# %% ../../nbs/evaluation/01_fitting.ipynb #4f7cab69
-class _Whole:
-    """Bags that a search passes on uncut."""
-
-    def __init__(self, bags: Any) -> None:
-        self.bags, self.feature_names = bags, getattr(bags, "feature_names", None)
-
-    def __iter__(self) -> Iterator[Array]:
-        return iter(self.bags)
-
-# %% ../../nbs/evaluation/01_fitting.ipynb #d56bac74
+# %% ../../nbs/evaluation/01_fitting.ipynb #62379e9f
 def _fit(model: Any, bags: Any, y: Array, known: dict[str, Array], test: Any, seed: int) -> None:
     if isinstance(model, Pipeline):
         for _, step in model.steps[:-1]:
             if step not in (None, "passthrough"):
-                fit_transform = getattr(step, "fit_transform", None)
-                bags = (
-                    fit_transform(bags, y) if fit_transform else step.fit(bags, y).transform(bags)
-                )
+                both = getattr(step, "fit_transform", None)
+                bags = both(bags, y) if both else step.fit(bags, y).transform(bags)
                 test = None if test is None else step.transform(test)
         return _fit(model[-1], bags, y, known, test, seed)
-    inner, prefix = _innermost(model)
+    *outer, inner = layers(model)
+    prefix = "".join(f"{each.steps[-1][0]}__" for each in outer if isinstance(each, Pipeline))
     extras: dict[str, Any] = {k: v for k, v in known.items() if has_fit_parameter(inner, k)}
-    if _is_search(model):
+    if is_search(model):
         _check_search(model, "groups" in known, transforms_test=test is not None and bool(prefix))
         model.set_params(cv=_inner_folds(model.cv, y, known.get("groups"), seed))
         extras.pop("groups", None)  # a search keeps this name for itself
     if test is not None:
-        extras["test_bags"] = _Whole(test) if _is_search(model) else test
+        extras["test_bags"] = Uncut(test) if is_search(model) else test
     model.fit(bags, y, **{prefix + name: value for name, value in extras.items()})
 
 
@@ -102,9 +82,9 @@ def _check_search(search: Any, grouped: bool, transforms_test: bool) -> None:
     if grouped and any(name.endswith("__cv") for name in search.get_params()):
         raise ValueError("A search inside a search cannot keep groups together. Use one search.")
 
-# %% ../../nbs/evaluation/01_fitting.ipynb #8b053595
+# %% ../../nbs/evaluation/01_fitting.ipynb #ed21a7db
 def fit_copy(
-    method: Any, bags: Bags, y: Array, known: dict[str, Array], test_bags: Bags, seed: int
+    method: Any, bags: Any, y: Array, known: dict[str, Array], test_bags: Any, seed: int
 ) -> Any:
     """A fitted clone of `method`.
 

@@ -5,51 +5,45 @@
 # %% auto #0
 __all__ = ['check_instance_labels', 'evaluate_fitted']
 
-# %% ../../nbs/evaluation/00_metrics.ipynb #933e85d8
+# %% ../../nbs/evaluation/00_metrics.ipynb #0a0be361
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.metrics import average_precision_score, balanced_accuracy_score, roc_auc_score
-from sklearn.pipeline import Pipeline
+from sklearn.metrics import average_precision_score, roc_auc_score
 
-from ..core.validation import BagsLike, check_bags, check_per_bag
+from ..core.validation import BagsLike, check_per_bag
+from ..core.wrappers import causal_labels, outline, steps_and_core
 from ..data.bags import Array, Bags
 
-# %% ../../nbs/evaluation/00_metrics.ipynb #d692e228
-def _has_both(mask: Array) -> bool:
-    return bool(mask.any() and not mask.all())
+# %% ../../nbs/evaluation/00_metrics.ipynb #bb28e5c5
+def _auc(model: Any, bags: Any, members: Array) -> float:
+    """`members` is (classes, bags), and true where the bag is of that class."""
+    ways = ["decision_function", "predict_proba"][:: 1 if len(members) == 2 else -1]
+    if not (offered := [way for way in ways if hasattr(model, way)]):
+        return np.nan
+    scores = np.asarray(getattr(model, offered[0])(bags)).reshape(members.shape[1], -1).T
+    pairs = zip(members, scores, strict=True) if len(members) > 2 else [(members[1], scores[-1])]
+    return float(np.mean([roc_auc_score(own, score) for own, score in pairs if own.any()]))
 
 
-def _bag_metrics(model: Any, bags: Bags, y: Array) -> dict[str, float]:
-    predicted, classes = model.predict(bags), np.asarray(model.classes_).tolist()
-    for name, label in zip(bags.ids.tolist(), y.tolist(), strict=True):
+def _bag_metrics(model: Any, bags: Any, ids: Array, y: Array) -> dict[str, float]:
+    is_right, classes = model.predict(bags) == y, np.asarray(model.classes_).tolist()
+    for name, label in zip(ids.tolist(), y.tolist(), strict=True):
         if label not in classes:
             raise ValueError(f"Bag {name!r} has label {label!r}, but the model knows {classes}.")
-    truth, called = y == classes[-1], predicted == classes[-1]
-    balanced = auc = np.nan
-    if _has_both(truth):
-        balanced = balanced_accuracy_score(truth, called)
-        if hasattr(model, "decision_function"):
-            auc = roc_auc_score(truth, model.decision_function(bags))
-        elif hasattr(model, "predict_proba"):
-            auc = roc_auc_score(truth, model.predict_proba(bags)[:, -1])
-    return {"accuracy": np.mean(truth == called), "balanced_accuracy": balanced, "auc": auc}
+    members, balanced, auc = np.array([y == label for label in classes]), np.nan, np.nan
+    if len(recalls := [is_right[own].mean() for own in members if own.any()]) > 1:
+        balanced, auc = float(np.mean(recalls)), _auc(model, bags, members)
+    return {"accuracy": is_right.mean(), "balanced_accuracy": balanced, "auc": auc}
 
-# %% ../../nbs/evaluation/00_metrics.ipynb #4cfaf06a
-def _unwrap(model: Any, bags: Any) -> tuple[Any, Any]:
-    if hasattr(model, "best_estimator_"):
-        return _unwrap(model.best_estimator_, bags)
-    if isinstance(model, Pipeline):
-        for _, step in model.steps[:-1]:
-            bags = bags if step in (None, "passthrough") else step.transform(bags)
-        return _unwrap(model[-1], bags)
-    return model, bags
-
-# %% ../../nbs/evaluation/00_metrics.ipynb #a62f9dda
+# %% ../../nbs/evaluation/00_metrics.ipynb #d25867e5
 def check_instance_labels(instance_labels: Iterable[ArrayLike], bags: Bags) -> list[Array]:
     """Return one array per bag, each with one label per instance."""
+    is_array = isinstance(instance_labels, np.ndarray) and len(instance_labels) == bags.n_instances
+    if is_array and np.ndim(next(iter(instance_labels))) == 0:
+        return bags.split(np.asarray(instance_labels))
     labels = [np.asarray(given) for given in instance_labels]
     if len(labels) != len(bags):
         raise ValueError(
@@ -66,42 +60,44 @@ def check_instance_labels(instance_labels: Iterable[ArrayLike], bags: Bags) -> l
 
 def _is_cause(labels: Array, model: Any) -> Array:
     classes, found = np.asarray(model.classes_).tolist(), set(labels.tolist())
-    positive = getattr(model, "pos_label_", classes[-1])
+    causal = causal_labels(model)
     if labels.dtype == bool:
         return labels
     if found <= {0, 1}:
-        if positive == 0 and classes == [0, 1]:
+        if {0, 1} <= set(classes) and 0 in causal:
             raise ValueError(
-                "The positive class is 0, so instance labels of 0 and 1 can be read both ways. "
+                "Class 0 has a cause, so instance labels of 0 and 1 can be read both ways. "
                 "Pass booleans, with True for a cause."
             )
         return labels == 1
     if found <= set(classes):
-        return labels == positive
+        return np.isin(labels, causal)
     raise ValueError(
         f"Instance labels must be booleans, 0 and 1, or the bag labels {classes}, "
         f"but they include {sorted(found, key=str)[:5]}."
     )
 
-# %% ../../nbs/evaluation/00_metrics.ipynb #51f098e0
-def _instance_metrics(model: Any, bags: Bags, labels: list[Array]) -> dict[str, float]:
-    model, transformed = _unwrap(model, bags)
+# %% ../../nbs/evaluation/00_metrics.ipynb #13369423
+def _instance_metrics(model: Any, bags: Any, labels: list[Array]) -> dict[str, float]:
+    steps, model = steps_and_core(model)
     if not hasattr(model, "instance_scores"):
         return {}
-    scores = model.instance_scores(transformed)
-    if [len(bag) for bag in scores] != bags.sizes.tolist():
+    for step in steps:
+        bags = step.transform(bags)
+    scores = model.instance_scores(bags)
+    if [len(bag) for bag in scores] != [len(bag) for bag in labels]:
         raise ValueError(
             "The model adds or drops instances, so its scores do not match the labels."
         )
     causes, pooled = _is_cause(np.concatenate(labels), model), np.concatenate(scores)
-    if not _has_both(causes):
+    if causes.all() or not causes.any():
         return {"instance_ap": np.nan, "instance_auc": np.nan}
     return {
         "instance_ap": average_precision_score(causes, pooled),
         "instance_auc": roc_auc_score(causes, pooled),
     }
 
-# %% ../../nbs/evaluation/00_metrics.ipynb #62af4253
+# %% ../../nbs/evaluation/00_metrics.ipynb #1e05c737
 def evaluate_fitted(
     model: Any, bags: BagsLike, y: ArrayLike, instance_labels: Iterable[ArrayLike] | None = None
 ) -> dict[str, float]:
@@ -112,8 +108,8 @@ def evaluate_fitted(
     - `instance_labels`: one array per bag, true for a cause. If the model has `instance_scores`,
       they add `instance_ap` and `instance_auc`, over all instances together.
     """
-    bags = check_bags(bags)
-    metrics = _bag_metrics(model, bags, check_per_bag(y, bags, "label"))
+    layout, bags = outline(bags, strict=False)  # the model checks the values
+    metrics = _bag_metrics(model, bags, layout.ids, check_per_bag(y, layout, "label"))
     if instance_labels is not None:
-        metrics |= _instance_metrics(model, bags, check_instance_labels(instance_labels, bags))
+        metrics |= _instance_metrics(model, bags, check_instance_labels(instance_labels, layout))
     return {name: float(value) for name, value in metrics.items()}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Methods', 'cross_validate_bags', 'leave_one_site_out']
 
-# %% ../../nbs/evaluation/02_protocols.ipynb #94c32242
+# %% ../../nbs/evaluation/02_protocols.ipynb #4abb00ff
 import time
 import warnings
 from collections.abc import Iterable, Mapping
@@ -22,49 +22,53 @@ from sklearn.utils.parallel import Parallel, delayed
 
 from stablemil.core.validation import (
     BagsLike,
-    check_bags,
     check_per_bag,
     check_positive,
     check_seed,
 )
-from ..data.bags import Array, Bags
+from ..core.wrappers import has_steps, outline, subset
+from ..data.bags import Array
 from .fitting import Split, fit_copy, make_folds, sees_test_features
 from .metrics import check_instance_labels, evaluate_fitted
 
-# %% ../../nbs/evaluation/02_protocols.ipynb #68237f0b
+# %% ../../nbs/evaluation/02_protocols.ipynb #2d79d03f
 Methods = Mapping[str, Any]
 
 
 @dataclass
 class _Study:
-    bags: Bags
+    bags: Any  # as `outline` passes them on
     y: Array
-    known: dict[str, Array]  # groups and sites, where given
+    known: dict[str, Array]  # groups and sites, where there are any
     instance_labels: list[Array] | None
 
 
 def _check_study(
+    methods: Methods,
     bags: BagsLike,
     y: ArrayLike,
     groups: ArrayLike | None,
     sites: ArrayLike | None,
     instance_labels: Iterable[ArrayLike] | None,
 ) -> _Study:
-    bags, given = check_bags(bags), {"group": groups, "site": sites}
-    known = {f"{k}s": check_per_bag(v, bags, k) for k, v in given.items() if v is not None}
-    labels = None if instance_labels is None else check_instance_labels(instance_labels, bags)
-    return _Study(bags, check_per_bag(y, bags, "label"), known, labels)
+    if not isinstance(methods, Mapping) or not methods:
+        raise ValueError('methods must map names to estimators, such as {"MILES": MILES()}.')
+    layout, bags = outline(bags, strict=not any(map(has_steps, methods.values())))
+    given = {"group": layout.patients if groups is None else groups, "site": sites}
+    known = {f"{k}s": check_per_bag(v, layout, k) for k, v in given.items() if v is not None}
+    labels = None if instance_labels is None else check_instance_labels(instance_labels, layout)
+    return _Study(bags, check_per_bag(y, layout, "label"), known, labels)
 
-# %% ../../nbs/evaluation/02_protocols.ipynb #1776e1f3
+# %% ../../nbs/evaluation/02_protocols.ipynb #5a1ec771
 def _run(
     method: Any, study: _Study, split: Split, seed: int, key: dict[str, Any]
 ) -> dict[str, Any]:
     (train, test), start = split, time.perf_counter()
     known = {name: values[train] for name, values in study.known.items()}
     labels = study.instance_labels and [study.instance_labels[i] for i in test]
-    test_bags = study.bags[test]
+    test_bags = subset(study.bags, test)
     try:
-        model = fit_copy(method, study.bags[train], study.y[train], known, test_bags, seed)
+        model = fit_copy(method, subset(study.bags, train), study.y[train], known, test_bags, seed)
         metrics = evaluate_fitted(model, test_bags, study.y[test], labels)
     except Exception as error:
         error.add_note(f"In the run {key}.")
@@ -75,7 +79,7 @@ def _run(
     last = model[-1] if isinstance(model, Pipeline) else model
     return row | {"best_params": last.best_params_} if hasattr(last, "best_params_") else row
 
-# %% ../../nbs/evaluation/02_protocols.ipynb #dbc474eb
+# %% ../../nbs/evaluation/02_protocols.ipynb #c718d54a
 _Plan = list[tuple[dict[str, Any], Split, int]]  # per split: its columns, its bags and its seed
 _LAST_COLUMNS = ("seconds", "n_train", "n_test", "sees_test_features", "best_params")
 
@@ -89,11 +93,11 @@ def _seeds(n_repeats: int, random_state: int | None) -> list[int]:
 def _run_all(
     methods: Methods, study: _Study, plan: _Plan, task: str, n_jobs: int | None
 ) -> pd.DataFrame:
-    if not isinstance(methods, Mapping) or not methods:
-        raise ValueError('methods must map names to estimators, such as {"MILES": MILES()}.')
     for key, (train, test), _ in plan:
         if len(set(study.y[train].tolist())) < 2:
             raise ValueError(f"The training bags of the split {key} do not hold two classes.")
+        if unseen := set(study.y[test].tolist()) - set(study.y[train].tolist()):
+            raise ValueError(f"The split {key} has no training bag of class {unseen.pop()!r}.")
         if not len(test):
             raise ValueError(f"The split {key} has no test bags. Use fewer folds.")
     rows = Parallel(n_jobs)(
@@ -104,7 +108,7 @@ def _run_all(
     results = pd.DataFrame(rows)
     return results[sorted(results, key=lambda column: column in _LAST_COLUMNS)]
 
-# %% ../../nbs/evaluation/02_protocols.ipynb #f6469977
+# %% ../../nbs/evaluation/02_protocols.ipynb #bef9602e
 def cross_validate_bags(
     methods: Methods,
     bags: BagsLike,
@@ -123,7 +127,8 @@ def cross_validate_bags(
 
     - `methods`: estimators by name. A search such as `GridSearchCV` is tuned anew on each fold's
       training bags, which makes the cross-validation nested.
-    - `groups`: each bag's patient. No patient is split, in the outer folds or in a search's.
+    - `groups`: each bag's patient; by default `bags.patients`. No patient is split, in the outer
+      folds or in a search's.
     - `sites`: each bag's site or batch, for the methods whose `fit` takes them.
     - `instance_labels`: one array per bag, true for a cause. Used for scoring only.
     - `n_folds`, `n_repeats`: the number of folds, and how often they are drawn.
@@ -131,7 +136,7 @@ def cross_validate_bags(
     - `n_jobs`: how many runs go on at once, as in joblib.
     - `random_state`: seeds the folds, and each method that has no seed of its own.
     """
-    study = _check_study(bags, y, groups, sites, instance_labels)
+    study = _check_study(methods, bags, y, groups, sites, instance_labels)
     check_positive(n_folds=n_folds, whole=True)
     plan = [
         ({"repeat": repeat, "fold": fold}, split, seed)
@@ -158,12 +163,12 @@ def _site_splits(sites: Array, groups: Array | None) -> dict[Any, Split]:
         splits[site] = train, test
     return splits
 
-# %% ../../nbs/evaluation/02_protocols.ipynb #6597f050
+# %% ../../nbs/evaluation/02_protocols.ipynb #62cb7c52
 def leave_one_site_out(
     methods: Methods,
     bags: BagsLike,
     y: ArrayLike,
-    sites: ArrayLike,
+    sites: ArrayLike | None = None,
     *,
     groups: ArrayLike | None = None,
     instance_labels: Iterable[ArrayLike] | None = None,
@@ -174,14 +179,16 @@ def leave_one_site_out(
 ) -> pd.DataFrame:
     """Test on each site after training on the others, with one row per method, repeat and site.
 
-    - `sites`: each bag's site. Methods whose `fit` takes `sites` get those of the training bags.
+    - `sites`: each bag's site; by default `bags.sites`. Methods whose `fit` takes `sites` get
+      those of the training bags.
     - `groups`: each bag's patient. One with bags at the held-out site is not trained on.
     - `n_repeats`: how often each site is held out. Only the seeds differ between repeats.
 
     The other parameters are those of `cross_validate_bags`. `worst_site` sums up the result.
     """
-    bags = check_bags(bags)
-    study = _check_study(bags, y, groups, check_per_bag(sites, bags, "site"), instance_labels)
+    if sites is None and (sites := getattr(bags, "sites", None)) is None:
+        raise ValueError("Expected one site for each bag, as `sites` or in `bags.sites`.")
+    study = _check_study(methods, bags, y, groups, sites, instance_labels)
     splits = _site_splits(study.known["sites"], study.known.get("groups"))
     plan = [
         ({"repeat": repeat, "site": site}, split, seed)
