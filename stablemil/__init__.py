@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['Bags', 'InstanceTransformer', 'LeakWarning', 'OutlierWarning', 'SiteWarning', 'StableMIL', 'WeakSignalWarning',
-           'instance_effects', 'load', 'negative_bags_needed']
+           'instance_effects', 'load', 'negative_bags_needed', 'read_bags', 'write_bags']
 
-# %% ../nbs/api.ipynb #fc580035
+# %% ../nbs/api.ipynb #f7e5b656
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -16,13 +16,15 @@ if TYPE_CHECKING:
     from stablemil.core.scaling import OutlierWarning as OutlierWarning
     from stablemil.core.transformer import InstanceTransformer as InstanceTransformer
     from stablemil.data.bags import Bags as Bags
+    from stablemil.data.files.exporting import write_bags as write_bags
+    from stablemil.data.files.reading import read_bags as read_bags
     from stablemil.stable.audit import WeakSignalWarning as WeakSignalWarning
     from stablemil.stable.bounds import negative_bags_needed as negative_bags_needed
     from stablemil.stable.default import StableMIL as StableMIL
     from stablemil.stable.effects import instance_effects as instance_effects
     from stablemil.stable.offsets import SiteWarning as SiteWarning
 
-# %% ../nbs/api.ipynb #d2fe331c
+# %% ../nbs/api.ipynb #1112bc98
 __version__ = "0.1.0"
 
 _all_ = [
@@ -36,6 +38,8 @@ _all_ = [
     "instance_effects",
     "load",
     "negative_bags_needed",
+    "read_bags",
+    "write_bags",
 ]
 _HOMES = {
     "Bags": "data.bags",
@@ -48,6 +52,8 @@ _HOMES = {
     "instance_effects": "stable.effects",
     "load": "core.saving",
     "negative_bags_needed": "stable.bounds",
+    "read_bags": "data.files.reading",
+    "write_bags": "data.files.exporting",
 }
 
 

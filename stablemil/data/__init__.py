@@ -8,29 +8,33 @@ __all__ = ['Bags', 'CLASSIC_SETS', 'ImagePools', 'MissingDataError', 'Sample', '
            'load_fashion_mnist', 'load_image_pools', 'load_kuzushiji', 'load_mnist', 'load_newsgroups', 'stain_shift',
            'topic_features', 'toy_task', 'witness_bags']
 
-# %% ../../nbs/data/index.ipynb #93670c72
-from .bags import Bags as Bags
-from .classic import CLASSIC_SETS as CLASSIC_SETS
-from .classic import load_classic as load_classic
-from .colon import load_colon_cancer as load_colon_cancer
-from .colon import load_colon_tissue as load_colon_tissue
-from .folder import MissingDataError as MissingDataError
-from .image_bags import coloured_bags as coloured_bags
-from .image_bags import witness_bags as witness_bags
-from .images import ImagePools as ImagePools
-from .images import gradient_features as gradient_features
-from .images import load_fashion_mnist as load_fashion_mnist
-from .images import load_image_pools as load_image_pools
-from .images import load_kuzushiji as load_kuzushiji
-from .images import load_mnist as load_mnist
-from .newsgroups import load_newsgroups as load_newsgroups
-from .newsgroups import topic_features as topic_features
-from .shifts import Sample as Sample
-from .shifts import Task as Task
-from .shifts import background_shift as background_shift
-from .shifts import cause_mix_shift as cause_mix_shift
-from .shifts import stain_shift as stain_shift
-from .toy import toy_task as toy_task
+# %% ../../nbs/data/index.ipynb #cb8fa63f
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from stablemil.data.bags import Bags as Bags
+    from stablemil.data.classic import CLASSIC_SETS as CLASSIC_SETS
+    from stablemil.data.classic import load_classic as load_classic
+    from stablemil.data.colon import load_colon_cancer as load_colon_cancer
+    from stablemil.data.colon import load_colon_tissue as load_colon_tissue
+    from stablemil.data.folder import MissingDataError as MissingDataError
+    from stablemil.data.image_bags import coloured_bags as coloured_bags
+    from stablemil.data.image_bags import witness_bags as witness_bags
+    from stablemil.data.images import ImagePools as ImagePools
+    from stablemil.data.images import gradient_features as gradient_features
+    from stablemil.data.images import load_fashion_mnist as load_fashion_mnist
+    from stablemil.data.images import load_image_pools as load_image_pools
+    from stablemil.data.images import load_kuzushiji as load_kuzushiji
+    from stablemil.data.images import load_mnist as load_mnist
+    from stablemil.data.newsgroups import load_newsgroups as load_newsgroups
+    from stablemil.data.newsgroups import topic_features as topic_features
+    from stablemil.data.shifts import Sample as Sample
+    from stablemil.data.shifts import Task as Task
+    from stablemil.data.shifts import background_shift as background_shift
+    from stablemil.data.shifts import cause_mix_shift as cause_mix_shift
+    from stablemil.data.shifts import stain_shift as stain_shift
+    from stablemil.data.toy import toy_task as toy_task
 
 # %% ../../nbs/data/index.ipynb #9855b43a
 _all_ = [
@@ -57,3 +61,39 @@ _all_ = [
     "toy_task",
     "witness_bags",
 ]
+
+# %% ../../nbs/data/index.ipynb #e116649d
+_HOMES = {
+    "Bags": "bags",
+    "CLASSIC_SETS": "classic",
+    "ImagePools": "images",
+    "MissingDataError": "folder",
+    "Sample": "shifts",
+    "Task": "shifts",
+    "background_shift": "shifts",
+    "cause_mix_shift": "shifts",
+    "coloured_bags": "image_bags",
+    "gradient_features": "images",
+    "load_classic": "classic",
+    "load_colon_cancer": "colon",
+    "load_colon_tissue": "colon",
+    "load_fashion_mnist": "images",
+    "load_image_pools": "images",
+    "load_kuzushiji": "images",
+    "load_mnist": "images",
+    "load_newsgroups": "newsgroups",
+    "stain_shift": "shifts",
+    "topic_features": "newsgroups",
+    "toy_task": "toy",
+    "witness_bags": "image_bags",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'stablemil.data' has no attribute {name!r}")
+    return getattr(import_module(f"stablemil.data.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

@@ -5,17 +5,12 @@
 # %% auto #0
 __all__ = ['CLASSIC_SETS', 'load_classic']
 
-# %% ../../nbs/data/03_classic.ipynb #c9c123f1
-from pathlib import Path
-
-import numpy as np
-import pandas as pd
-from scipy.io import loadmat
-
+# %% ../../nbs/data/03_classic.ipynb #630ae902
 from .bags import Array, Bags
+from .files.reading import read_file
 from .folder import find_file
 
-# %% ../../nbs/data/03_classic.ipynb #4a2edd53
+# %% ../../nbs/data/03_classic.ipynb #0217ff70
 CLASSIC_SETS = ("musk1", "musk2", "elephant", "fox", "tiger")
 _SOURCE = (
     "https://figshare.com/articles/"
@@ -27,18 +22,8 @@ def load_classic(name: str) -> tuple[Bags, Array]:
     """The bags of a classic set with their raw features, and their 0/1 labels."""
     if name.lower() not in CLASSIC_SETS:
         raise ValueError(f"Unknown data set {name!r}. Choose from {', '.join(CLASSIC_SETS)}.")
-    return _read_prtools(find_file(f"classic/prtools/{name.lower()}.mat", _SOURCE))
-
-# %% ../../nbs/data/03_classic.ipynb #39fc68fe
-def _read_prtools(path: Path) -> tuple[Bags, Array]:
-    try:
-        stored = loadmat(path)["x"][0, 0]
-        features, labels = stored["data"], stored["nlab"].ravel()
-        owners, ids = pd.factorize(stored["ident"][0, 0]["milbag"].ravel())
-    except Exception as error:  # SciPy raises many kinds for a damaged file
-        raise ValueError(f"{path} is not a PRTools multi-instance file: {error!r}") from error
-    if set(labels) != {1, 2} or not len(features) == len(labels) == len(owners):
-        raise ValueError(f"{path} should have a bag id and one of two classes for each instance.")
-    members = [owners == bag for bag in range(len(ids))]
-    y = np.array([labels[rows].max() == 2 for rows in members], dtype=int)
-    return Bags([features[rows] for rows in members], ids), y
+    path = find_file(f"classic/prtools/{name.lower()}.mat", _SOURCE)
+    reading = read_file(path)
+    if reading.y is None or set(reading.y) != {"negative", "positive"}:
+        raise ValueError(f"{path} should have the classes 'negative' and 'positive'.")
+    return reading.bags, (reading.y == "positive").astype(int)
