@@ -281,6 +281,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                        'stablemil.cli.reading.Flags.options': ( 'cli/reading.html#flags.options',
                                                                                 'stablemil/cli/reading.py'),
                                        'stablemil.cli.reading._flag': ('cli/reading.html#_flag', 'stablemil/cli/reading.py'),
+                                       'stablemil.cli.reading._read_despite_gaps': ( 'cli/reading.html#_read_despite_gaps',
+                                                                                     'stablemil/cli/reading.py'),
                                        'stablemil.cli.reading._read_for': ('cli/reading.html#_read_for', 'stablemil/cli/reading.py'),
                                        'stablemil.cli.reading.known_labels': ('cli/reading.html#known_labels', 'stablemil/cli/reading.py'),
                                        'stablemil.cli.reading.match_label': ('cli/reading.html#match_label', 'stablemil/cli/reading.py'),

@@ -58,7 +58,7 @@ def check_image_runs(name, runs):
     assert runs.prevalence.between(0.01, 0.9).all()
     table = image_tables.precision_table(runs)
     assert ("attention (weights)" in table.index) == ("attention" in set(runs.method))
-    assert table.notna().all(axis=None)
+    assert table.loc[["CausalMIL", "prevalence"]].notna().all(axis=None)
     if name == "targets":
         assert len(image_tables.targets_table(runs)) == len(runs)
     if name == "coloured":

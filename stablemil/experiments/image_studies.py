@@ -73,15 +73,16 @@ SIZES = {
     },
 }
 
-# %% ../../nbs/experiments/11_image_studies.ipynb #448b58f4
+# %% ../../nbs/experiments/11_image_studies.ipynb #a5129b1f
 def _model(name: str, network: str, **options: Any) -> Any:
     from stablemil import deep  # here, so that listing the studies imports no network
     from stablemil.deep.supervised import SupervisedNet
 
     if name == OBJECTIVE:
-        default = deep.CausalMIL().get_params()
-        options = {key: default[key] for key in ("encoder", "epochs")} | options
-    if name in (PAPER, OBJECTIVE):
+        paper = deep.CausalMIL.from_paper().get_params()
+        loss = ["prior", "sampled_kl", *(key for key in paper if key.endswith("_weight"))]
+        return deep.CausalMIL(**{key: paper[key] for key in loss}, **options)
+    if name == PAPER:
         return deep.CausalMIL.from_paper(network, **options)
     kinds = {
         **{MINET: deep.MiNet, ATTENTION: deep.AttentionMIL, KERNEL: deep.KernelAttentionMIL},
@@ -113,7 +114,7 @@ def _logits(model: Any, bags: Bags) -> Array:
     alone = Bags.from_sizes(bags.take(rows), np.ones(len(rows), dtype=int))
     return model.decision_function(alone)[copies]
 
-# %% ../../nbs/experiments/11_image_studies.ipynb #9abe8ead
+# %% ../../nbs/experiments/11_image_studies.ipynb #0ac940bc
 def _score(name: str, model: Any, bags: Bags) -> dict[str, float]:
     (y, truth), metrics = _labels(bags), {}
     if name in _MAX_POOLED:
@@ -121,8 +122,7 @@ def _score(name: str, model: Any, bags: Bags) -> dict[str, float]:
         called = np.maximum.reduceat(scores, bags.offsets[:-1]) > 0
         metrics["instance_accuracy"] = np.mean((scores > 0) == truth)
     else:
-        kind = {} if name == MIVAE else {"kind": "classifier"}
-        scores, called = np.concatenate(model.instance_scores(bags, **kind)), model.predict(bags)
+        scores, called = np.concatenate(model.instance_scores(bags)), model.predict(bags)
     if name in (ATTENTION, KERNEL):
         weights = np.concatenate(model.instance_scores(bags, kind="weights"))
         metrics["weights_ap"] = average_precision_score(truth, weights)
