@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_CENTRES', 'TINY', 'WIDTHS', 'N_FOLDS', 'Distances', 'kliep', 'ulsif', 'effective_size', 'TransductiveClassifier']
 
-# %% ../../nbs/baselines/05_density_ratio.ipynb #c4a9fa7b
+# %% ../../nbs/baselines/05_density_ratio.ipynb #329e95dd
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,14 +14,13 @@ from typing import Self
 import numpy as np
 from numpy.random import RandomState
 from numpy.typing import ArrayLike
-from torch import Tensor
 
 from ..core.estimator import BagClassifier
-from ..core.kernels import squared_distances
+from ..core.kernels import Points, squared_distances
 from ..core.validation import BagsLike, check_bags
 from ..data.bags import Array, Bags
 
-# %% ../../nbs/baselines/05_density_ratio.ipynb #7e009f63
+# %% ../../nbs/baselines/05_density_ratio.ipynb #2d58955b
 MAX_CENTRES = 100
 
 
@@ -34,12 +33,10 @@ class Distances:
     centres: Array  # which test points they are
 
     @classmethod
-    def between(cls, train: Tensor, test: Tensor, rng: RandomState) -> Self:
+    def between(cls, train: Points, test: Points, rng: RandomState) -> Self:
         centres = rng.permutation(len(test))[:MAX_CENTRES]
-        to_train, to_test = (
-            squared_distances(z, test[centres]).cpu().numpy() for z in (train, test)
-        )
-        return cls(to_train, to_test, centres)
+        tables = [squared_distances(z, test[centres]).cpu().numpy() for z in (train, test)]
+        return cls(tables[0], tables[1], centres)
 
 # %% ../../nbs/baselines/05_density_ratio.ipynb #db81815e
 TINY = 1e-12

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['bag_ratios', 'MICS']
 
-# %% ../../nbs/baselines/07_mics.ipynb #22e8396f
+# %% ../../nbs/baselines/07_mics.ipynb #9418ba90
 import numpy as np
 import torch
 from numpy.random import RandomState
@@ -19,12 +19,14 @@ from stablemil.baselines.density_ratio import (
     ulsif,
 )
 from .migraph import MiGraph, graph_shares, set_kernel, unit_weights
+from ..core.kernels import Points
+from ..core.points import joined, within_limit
 from ..core.segments import Segments
 from ..data.bags import Array, Bags
 
-# %% ../../nbs/baselines/07_mics.ipynb #3420b107
+# %% ../../nbs/baselines/07_mics.ipynb #9d73fdab
 def bag_ratios(
-    x: Tensor, sizes: Array, shares: Tensor, gamma: float, n_train: int, rng: RandomState
+    x: Points, sizes: Array, shares: Tensor, gamma: float, n_train: int, rng: RandomState
 ) -> Array:
     """ω for the first `n_train` bags. The other bags are the test bags."""
     kernel = set_kernel(x, sizes, gamma, unit_weights(x, sizes, gamma, shares)).cpu().numpy()
@@ -32,7 +34,7 @@ def bag_ratios(
     table = np.maximum(2 - 2 * kernel[:, n_train + centres], 0)
     return ulsif(Distances(table[:n_train], table[n_train:], centres))
 
-# %% ../../nbs/baselines/07_mics.ipynb #baaafb1b
+# %% ../../nbs/baselines/07_mics.ipynb #4b6be343
 class MICS(TransductiveClassifier, MiGraph):
     """A MICS-style method: miGraph with uLSIF weights on instances and on bags.
 
@@ -43,6 +45,7 @@ class MICS(TransductiveClassifier, MiGraph):
     - `width`: the kernel's squared width, as a multiple of the median squared distance.
     - `C`: the SVM's cost of errors.
     - `normalisation`: "unit" gives every bag a similarity of 1 to itself; "paper" does not.
+    - `max_instances`: with more training or test instances than this, large bags are thinned.
     - `scale`: how features are scaled: "range", "standard" or None.
     - `pos_label`: the class whose bags hold a cause; by default the last in sorted order.
     - `device`: "auto", "cpu" or "cuda".
@@ -52,23 +55,22 @@ class MICS(TransductiveClassifier, MiGraph):
     is_reconstruction = True
 
     def _fit(self, bags: Bags, positive: Array, test: Bags | None = None) -> None:
-        x = self._prepare(bags, positive)
+        x, bags = self._prepare(bags, positive)
         shares = graph_shares(x, bags.sizes, self.gamma_)
         self.instance_weights_, self.bag_weights_ = np.ones(len(x)), np.ones(len(bags))
         if test is not None:
             self._estimate_ratios(x, bags.sizes, shares, test)
-            segments, shares = (
-                Segments(bags.sizes, x.device),
-                shares * self._tensor(self.instance_weights_),
-            )
+            segments = Segments(bags.sizes, x.device)
+            shares *= self._tensor(self.instance_weights_)
             shares /= segments.sum(shares)[segments.owners]
         self._fit_svm(x, bags, self._normalised(x, bags.sizes, shares), positive, self.bag_weights_)
 
-    def _estimate_ratios(self, x: Tensor, sizes: Array, shares: Tensor, test: Bags) -> None:
-        rng, x_test = check_random_state(self.random_state), self._scaled(test.matrix)
+    def _estimate_ratios(self, x: Points, sizes: Array, shares: Tensor, test: Bags) -> None:
+        rng, test = check_random_state(self.random_state), within_limit(test, self.max_instances)
+        x_test = self._points(test.matrix)
         test_shares = graph_shares(x_test, test.sizes, self.gamma_)
         p, q = shares.cpu().numpy(), test_shares.cpu().numpy()
         self.instance_weights_ = ulsif(Distances.between(x, x_test, rng), p, q).clip(0.1, 10)
-        both = torch.cat([x, x_test]), np.r_[sizes, test.sizes], torch.cat([shares, test_shares])
+        both = joined(x, x_test), np.r_[sizes, test.sizes], torch.cat([shares, test_shares])
         omega = bag_ratios(*both, self.gamma_, len(sizes), rng).clip(0.1, 10)
         self.bag_weights_ = omega / omega.mean()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['fisher_terms', 'normalise', 'treated_margins', 'MiFV']
 
-# %% ../../nbs/baselines/01_mifv.ipynb #d04658e4
+# %% ../../nbs/baselines/01_mifv.ipynb #c80a1f0c
 import warnings
 from typing import Any, Literal
 
@@ -16,9 +16,12 @@ from sklearn.mixture import GaussianMixture
 from sklearn.svm import LinearSVC
 from torch import Tensor
 
+from .sparse_fisher import SparseMixture, SparseTreatment, fit_sparse_mixture
 from ..core.estimator import Treatment
-from ..core.kernels import blocks, pair_margins
-from ..core.scaling import Scale, ScaledClassifier
+from ..core.kernels import Points, SparseRows, blocks, pair_margins, total_variance
+from ..core.points import PointClassifier, stored
+from ..core.scaling import Scale
+from ..core.streaming import check_memory, even_rows
 from ..core.validation import BagsLike, check_positive
 from ..data.bags import Array, Bags
 
@@ -48,8 +51,72 @@ def treated_margins(terms: Tensor, sums: Tensor, w: Tensor, b: float) -> Tensor:
 
     return pair_margins(margin, terms, sums)
 
-# %% ../../nbs/baselines/01_mifv.ipynb #d2b99ec4
-class MiFV(ScaledClassifier):
+# %% ../../nbs/baselines/01_mifv.ipynb #7bcca581
+def _fit_svm(vectors: Array, positive: Array, C: Any, reduce: bool) -> tuple[Array, float]:
+    """The weights and intercept for `vectors`, which are overwritten."""
+    low, span = vectors.min(axis=0), np.ptp(vectors, axis=0)
+    factor = np.divide(1, span, out=np.zeros_like(span), where=span > 1e-9)
+    vectors -= low
+    vectors *= factor
+    table = vectors
+    if reduce:  # the same problem in the span of the vectors, which spares a copy of them
+        values, axes = np.linalg.eigh(vectors @ vectors.T)
+        roots = np.sqrt(values.clip(1e-12 * values[-1] + 1e-30))
+        table = axes * roots
+    cost = 1.5 / max(table.var(axis=0).sum(), 1e-9) if C == "auto" else C
+    svm = LinearSVC(C=cost, dual=False).fit(table, positive)
+    w = (axes @ (svm.coef_[0] / roots) @ vectors if reduce else svm.coef_[0]) * factor
+    return w, float(svm.intercept_[0] - low @ w)
+
+# %% ../../nbs/baselines/01_mifv.ipynb #c71a34fa
+class _FisherClassifier(PointClassifier):
+    mixture_: tuple[Array, Array, Array]
+
+    def _fit_mixture(self, bags: Bags, n_components: int, seed: int | None) -> None:
+        limit = bags.n_instances if bags.is_sparse else 2**26 // bags.n_features
+        points = self._gather(bags, even_rows(bags.sizes, limit)[0])
+        x, k = stored(points), min(n_components, len(points))
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # any will do
+            if bags.is_sparse:
+                floor = 1e-2 * total_variance(points) / bags.n_features + 1e-12
+                found = fit_sparse_mixture(x, k, floor, seed)
+                self.mixture_ = found.pi, found.mu, found.sigma
+                return
+            floor = 1e-2 * x.var(axis=0).mean() + 1e-12
+            fit = GaussianMixture(
+                k, covariance_type="diag", reg_covar=floor, random_state=seed
+            ).fit(x)
+        self.mixture_ = fit.weights_, fit.means_, np.sqrt(fit.covariances_)
+
+    def _terms(self, x: Points) -> Tensor:
+        x = self._tensor(x.table.toarray()) if isinstance(x, SparseRows) else x
+        return fisher_terms(x, *map(self._tensor, self.mixture_))
+
+    def _sums(self, bags: Bags) -> Tensor:
+        check_memory(len(bags), width := 2 * self.mixture_[1].size, "Use fewer features, or MILES.")
+        sums, numbers = self._tensor(np.zeros((len(bags), width))), bags.owners
+        for piece, x in self._pieces(bags):
+            owners = numbers[piece]
+            if isinstance(x, SparseRows):
+                for some in blocks(owners[-1] - owners[0] + 1, width // 8):
+                    first = owners[0] + some.start
+                    rows = slice(*owners.searchsorted([first, owners[0] + some.stop]))
+                    part = SparseMixture(*self.mixture_).sums(x.table[rows], owners[rows] - first)
+                    sums[first : first + len(part)] += self._tensor(part)
+                continue
+            for block in blocks(len(x), width, sums.device):
+                places = torch.as_tensor(owners[block], device=sums.device)
+                sums.index_add_(0, places, self._terms(x[block]))
+        return sums
+
+    def _vectors(self, bags: Bags) -> Array:
+        sums = self._sums(bags)
+        for rows in blocks(len(sums), sums.shape[1], sums.device):
+            sums[rows] = normalise(sums[rows])
+        return sums.cpu().numpy()
+
+# %% ../../nbs/baselines/01_mifv.ipynb #8ea7d66e
+class MiFV(_FisherClassifier):
     """Fisher vectors of bags, classified by a linear SVM.
 
     - `n_components`: the number of Gaussians.
@@ -76,39 +143,23 @@ class MiFV(ScaledClassifier):
     def _fit(self, bags: Bags, positive: Array) -> None:
         check_positive(C=1 if self.C == "auto" else self.C)
         check_positive(n_components=self.n_components, whole=True)
-        x = self._learn_scaling(bags, positive).cpu().numpy()
-        mixture = GaussianMixture(
-            min(self.n_components, len(x)),
-            covariance_type="diag",
-            reg_covar=1e-2 * x.var(axis=0).mean() + 1e-12,
-            random_state=self.random_state,
-        )
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            mixture.fit(x)  # any mixture gives a valid embedding
-        self.mixture_ = mixture.weights_, mixture.means_, np.sqrt(mixture.covariances_)
-        vectors = normalise(self._sums(bags)).cpu().numpy()
-        low, span = vectors.min(axis=0), np.ptp(vectors, axis=0)
-        factor = np.divide(1, span, out=np.zeros_like(span), where=span > 1e-9)
-        vectors = (vectors - low) * factor
-        cost = 1.5 / max(vectors.var(axis=0).sum(), 1e-9) if self.C == "auto" else self.C
-        svm = LinearSVC(C=cost, dual=False).fit(vectors, positive)
-        self.coef_ = svm.coef_[0] * factor
-        self.intercept_ = float(svm.intercept_[0] - low @ self.coef_)
-
-    def _terms(self, instances: Array) -> Tensor:
-        return fisher_terms(self._scaled(instances), *map(self._tensor, self.mixture_))
-
-    def _sums(self, bags: Bags) -> Tensor:
-        sums = self._tensor(np.zeros((len(bags), 2 * self.mixture_[1].size)))
-        owners = torch.as_tensor(bags.owners, device=sums.device)
-        for rows in blocks(len(owners), sums.shape[1], sums.device):
-            sums.index_add_(0, owners[rows], self._terms(bags.matrix[rows]))
-        return sums
+        self._fit_scaling(bags, positive)
+        self._fit_mixture(bags, self.n_components, self.random_state)
+        vectors = self._vectors(bags)
+        reduce = bags.is_sparse and vectors.shape[1] > len(bags)
+        self.coef_, self.intercept_ = _fit_svm(vectors, positive, self.C, reduce)
 
     def _margins(self, bags: Bags) -> Array:
-        return normalise(self._sums(bags)).cpu().numpy() @ self.coef_ + self.intercept_
+        return self._vectors(bags) @ self.coef_ + self.intercept_
 
     def treatment(self, bags: BagsLike) -> Treatment:
         """A function from candidates to the margins of `bags` with each candidate added."""
         sums, w = self._sums(self._check(bags)), self._tensor(self.coef_)
-        return lambda x: treated_margins(self._terms(x), sums, w, self.intercept_).cpu().numpy()
+
+        def treat(x: Points) -> Array:
+            return treated_margins(self._terms(x), sums, w, self.intercept_).cpu().numpy()
+
+        if self.origin_ is None:
+            return lambda candidates: treat(self._points(candidates))
+        quick = SparseTreatment(SparseMixture(*self.mixture_), sums.cpu().numpy(), self.coef_)
+        return lambda candidates: quick.treat(self._points(candidates), self.intercept_, treat)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['fit_positiveness', 'kernel_features', 'hide_own_prototypes', 'MIKI']
 
-# %% ../../nbs/baselines/08_miki.ipynb #653b5e5d
+# %% ../../nbs/baselines/08_miki.ipynb #570b161b
 import warnings
 from typing import Any
 
@@ -18,28 +18,24 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from sklearn.svm import SVC
 from sklearn.utils import check_random_state
-from torch import Tensor
 
 from .density_ratio import Distances, TransductiveClassifier, ulsif
 from .miles import PrototypeClassifier
 from .misvm import top_rows
-from ..core.kernels import gaussian_kernel, kernel_product, typical_squared_distance
+from ..core.kernels import Points, gaussian_kernel, kernel_product
+from ..core.points import joined, stored, within_limit
 from ..core.scaling import Scale
 from ..core.validation import check_positive
 from ..data.bags import Array, Bags
 
-# %% ../../nbs/baselines/08_miki.ipynb #1e16c60b
+# %% ../../nbs/baselines/08_miki.ipynb #dcd72ed2
 def fit_positiveness(
     features: Array, sizes: Array, positive: Array, n_concepts: int, rng: RandomState
 ) -> LogisticRegression:
     """A model of instances whose class 0 is "as in negative bags"."""
     owners = np.repeat(np.arange(len(sizes)), sizes)
-    in_positive, classes, weights, keys = (
-        positive[owners],
-        np.zeros_like(owners),
-        1 / sizes[owners],
-        None,
-    )
+    in_positive, classes = positive[owners], np.zeros_like(owners)
+    weights, keys = 1 / sizes[owners], None
     clusters = KMeans(min(n_concepts, in_positive.sum()), n_init=1, random_state=rng)
     model = LogisticRegression(C=10, max_iter=30, tol=1e-3, warm_start=True)
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
@@ -56,8 +52,8 @@ def fit_positiveness(
             classes = np.where(in_positive, model.classes_[1 + chances[:, 1:].argmax(axis=1)], 0)
     return model
 
-# %% ../../nbs/baselines/08_miki.ipynb #52962816
-def kernel_features(x: Tensor, n_train: int, gamma: float, rng: RandomState) -> Array:
+# %% ../../nbs/baselines/08_miki.ipynb #e816e6d7
+def kernel_features(x: Points, n_train: int, gamma: float, rng: RandomState) -> Array:
     """Features of the instances `x`, learned from the first `n_train` of them."""
     landmarks = x[rng.permutation(n_train)[:400]]
     values, vectors = torch.linalg.eigh(gaussian_kernel(landmarks, landmarks, gamma))
@@ -72,7 +68,7 @@ def hide_own_prototypes(z: Array, rows: Array, columns: Array) -> None:
         block = z[np.ix_(rows, columns)]
         z[rows, columns] = (block.sum(axis=0) - block.diagonal()) / (len(rows) - 1)
 
-# %% ../../nbs/baselines/08_miki.ipynb #aa9569c6
+# %% ../../nbs/baselines/08_miki.ipynb #68dd776f
 class MIKI(TransductiveClassifier, PrototypeClassifier):
     """A MIKI-style method: key instances as prototypes, and uLSIF weights on the training bags.
 
@@ -83,6 +79,8 @@ class MIKI(TransductiveClassifier, PrototypeClassifier):
     - `n_concepts`: the number of kinds of key instance to allow for.
     - `width`: the kernel's squared width, as a multiple of the median squared distance.
     - `C`: the SVM's cost of errors, for embedded bags scaled to a total variance of one.
+    - `max_instances`: with more training or test instances than this, key instances are sought in
+      thinned bags.
     - `scale`: how features are scaled: "range", "standard" or None.
     - `pos_label`: the class whose bags hold a cause; by default the last in sorted order.
     - `device`: "auto", "cpu" or "cuda".
@@ -97,13 +95,14 @@ class MIKI(TransductiveClassifier, PrototypeClassifier):
         n_concepts: int = 5,
         width: float = 0.5,
         C: float = 1.0,
+        max_instances: int = 100_000,
         scale: Scale = "range",
         pos_label: Any = None,
         device: str = "auto",
         random_state: int | None = None,
     ) -> None:
         self.n_concepts, self.width, self.C = n_concepts, width, C
-        self.scale, self.pos_label = scale, pos_label
+        self.max_instances, self.scale, self.pos_label = max_instances, scale, pos_label
         self.device, self.random_state = device, random_state
 
     def _fit(self, bags: Bags, positive: Array, test: Bags | None = None) -> None:
@@ -125,19 +124,19 @@ class MIKI(TransductiveClassifier, PrototypeClassifier):
         self, bags: Bags, positive: Array, test: Bags | None, rng: RandomState
     ) -> Array:
         """Set the prototypes, training ones first. Return the test bags that gave one."""
-        x, sizes = self._learn_scaling(bags, positive), bags.sizes
-        n_train, gamma = len(x), 1 / (self.width * typical_squared_distance(x))
+        self._fit_scaling(bags, positive)
+        gamma, bags = self._gamma(bags, self.width), within_limit(bags, self.max_instances)
+        x, sizes, n_train = self._points(bags.matrix), bags.sizes, bags.n_instances
         if test is not None:
-            x, sizes = torch.cat([x, self._scaled(test.matrix)]), np.r_[sizes, test.sizes]
+            test = within_limit(test, self.max_instances)
+            x, sizes = joined(x, self._points(test.matrix)), np.r_[sizes, test.sizes]
         features = kernel_features(x, n_train, gamma, rng)
         model = fit_positiveness(features[:n_train], bags.sizes, positive, self.n_concepts, rng)
-        q = -model.predict_proba(features)[
-            :, 0
-        ]  # the same order as positiveness, with less rounding
+        q = -model.predict_proba(features)[:, 0]  # ranks as positiveness, with less rounding
         train_tops, test_tops = np.split(top_rows(q, sizes), [len(bags)])
         donors = np.argsort(-q[test_tops])[: round(positive.mean() * len(test_tops))]
-        self.prototypes_ = x[np.r_[train_tops[positive], test_tops[donors]]].cpu().numpy()
-        self.gamma_ = np.full(len(self.prototypes_), gamma)
+        self.prototypes_ = stored(x[np.r_[train_tops[positive], test_tops[donors]]])
+        self.gamma_ = np.full(self.prototypes_.shape[0], gamma)
         return donors
 
     def _weights(
@@ -146,7 +145,7 @@ class MIKI(TransductiveClassifier, PrototypeClassifier):
         z_test, n_keys = self._embed(test).cpu().numpy(), int(positive.sum())
         hide_own_prototypes(z_test, donors, n_keys + np.arange(len(donors)))
         weights = ulsif(Distances.between(self._tensor(z), self._tensor(z_test), rng))
-        keys = self._tensor(self.prototypes_)
+        keys = self._restored(self.prototypes_)
         weights[positive] *= ulsif(Distances.between(keys[:n_keys], keys[n_keys:], rng))
         weights = weights.clip(0.1, 10)
         return weights / np.where(positive, weights[positive].mean(), weights[~positive].mean())

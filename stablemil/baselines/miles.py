@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['similarities', 'one_norm_svm', 'treated_margins', 'PrototypeClassifier', 'MILES']
 
-# %% ../../nbs/baselines/02_miles.ipynb #6d7de47e
+# %% ../../nbs/baselines/02_miles.ipynb #f8c5c3b0
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,21 +17,30 @@ from sklearn.utils import check_random_state
 from torch import Tensor
 
 from ..core.estimator import Treatment
-from stablemil.core.kernels import (
-    bag_distances,
-    blocks,
-    gaussian_kernel,
-    typical_squared_distance,
-)
-from ..core.scaling import Scale, ScaledClassifier
+from ..core.kernels import Points, bag_distances, blocks, squared_distances
+from ..core.points import PointClassifier, stored
+from ..core.scaling import Scale
 from ..core.segments import Segments
 from ..core.validation import BagsLike, check_positive
 from ..data.bags import Array, Bags
 
-# %% ../../nbs/baselines/02_miles.ipynb #f53c5cc1
-def similarities(x: Tensor, sizes: Array, prototypes: Tensor, gamma: Tensor) -> Tensor:
-    """z for each bag, given their instances `x` and their `sizes`: (bags, prototypes)."""
-    return bag_distances(x, Segments(sizes, x.device), prototypes).mul_(-gamma).exp_()
+# %% ../../nbs/baselines/02_miles.ipynb #75a5ecd7
+def similarities(
+    pieces: Iterable[tuple[Array, Points, Tensor | None]], prototypes: Points, gamma: Tensor
+) -> Tensor:
+    """z for each bag: (bags, prototypes).
+
+    Each piece is some consecutive instances: their bags' numbers, their points and any units.
+    """
+    parts, last = list[Tensor](), -1
+    for owners, x, units in pieces:
+        sizes = np.bincount(owners - owners[0])
+        nearest = bag_distances(x, Segments(sizes, x.device), prototypes, units)
+        if owners[0] == last:  # the bag began in the piece before
+            nearest[0], parts[-1] = nearest[0].minimum(parts[-1][-1]), parts[-1][:-1].clone()
+        parts.append(nearest)
+        last = owners[-1]
+    return torch.cat(parts).mul_(-gamma).exp_()
 
 # %% ../../nbs/baselines/02_miles.ipynb #0551ffa8
 def _solve(z: Array, y: Array, costs: Array, penalty: float) -> tuple[Array, float, Array]:
@@ -73,22 +83,36 @@ def treated_margins(alone: Tensor, z: Tensor, w: Tensor, b: float) -> Tensor:
         margins.index_add_(0, x[pairs], shortfall.mul_(weights[pairs]))
     return margins
 
-# %% ../../nbs/baselines/02_miles.ipynb #f80d6b03
-class PrototypeClassifier(ScaledClassifier):
+# %% ../../nbs/baselines/02_miles.ipynb #e6713715
+class PrototypeClassifier(PointClassifier):
     """A linear classifier on a bag's similarity to each of some prototypes."""
 
-    prototypes_: Array  # scaled instances
+    prototypes_: Any  # scaled instances, which are sparse if the bags were
     gamma_: Array  # one per prototype
     coef_: Array
     intercept_: float
 
-    def _embed(self, bags: Bags) -> Tensor:
-        prototypes, gamma = self._tensor(self.prototypes_), self._tensor(self.gamma_)
-        return similarities(self._scaled(bags.matrix), bags.sizes, prototypes, gamma)
+    def _units(self, x: Points) -> Tensor | None:
+        """What each instance's squared distances are divided by, if anything."""
+        return None
 
-    def _embed_alone(self, instances: Array) -> Tensor:
-        prototypes, gamma = self._tensor(self.prototypes_), self._tensor(self.gamma_)
-        return gaussian_kernel(self._scaled(instances), prototypes, gamma)
+    def _embed(self, bags: Bags) -> Tensor:
+        owners = bags.owners
+        pieces = ((owners[rows], x, self._units(x)) for rows, x in self._pieces(bags))
+        return similarities(pieces, self._restored(self.prototypes_), self._tensor(self.gamma_))
+
+    def _embed_alone(self, x: Points, prototypes: Points) -> Tensor:
+        distances = squared_distances(x, prototypes)
+        if (units := self._units(x)) is not None:
+            distances /= units[:, None]
+        return distances.mul_(-self._tensor(self.gamma_)).exp_()
+
+    def _each_alone(self, bags: Bags) -> Iterator[tuple[Tensor, Tensor]]:
+        """For all instances, a block at a time: their bags' numbers, and z of each on its own."""
+        prototypes, numbers = self._restored(self.prototypes_), torch.as_tensor(bags.owners)
+        for piece, x in self._pieces(bags):
+            for rows in blocks(len(x), len(prototypes), x.device):
+                yield numbers[piece][rows].to(x.device), self._embed_alone(x[rows], prototypes)
 
     def _margins(self, bags: Bags) -> Array:
         return self._embed(bags).cpu().numpy() @ self.coef_ + self.intercept_
@@ -96,26 +120,31 @@ class PrototypeClassifier(ScaledClassifier):
     def treatment(self, bags: BagsLike) -> Treatment:
         """A function from candidates to the margins of `bags` with each candidate added."""
         z, w = self._embed(self._check(bags)), self._tensor(self.coef_)
-        return lambda x: treated_margins(self._embed_alone(x), z, w, self.intercept_).cpu().numpy()
+        prototypes = self._restored(self.prototypes_)
+
+        def treat(candidates: Array) -> Array:
+            alone = self._embed_alone(self._points(candidates), prototypes)
+            return treated_margins(alone, z, w, self.intercept_).cpu().numpy()
+
+        return treat
 
     def instance_scores(self, bags: BagsLike) -> list[Array]:
         """Each instance's contribution. With the intercept they add up to the bag's margin."""
         bags = self._check(bags)
-        z, w = self._embed(bags), self._tensor(self.coef_)
-        owners = torch.as_tensor(bags.owners, device=z.device)
-        pieces = list(blocks(len(owners), len(w), z.device))
+        z = self._embed(bags)
 
-        def nearest(rows: slice) -> Tensor:
-            return (self._embed_alone(bags.matrix[rows]) >= z[owners[rows]] * (1 - 1e-9)).double()
+        def nearest() -> Iterator[tuple[Tensor, Tensor]]:
+            for owners, alone in self._each_alone(bags):
+                yield owners, (alone >= z[owners] * (1 - 1e-9)).double()
 
         ties = torch.zeros_like(z)
-        for rows in pieces:
-            ties.index_add_(0, owners[rows], nearest(rows))
-        shares = w * z / ties.clamp(min=1)
-        scores = [(nearest(rows) * shares[owners[rows]]).sum(1) for rows in pieces]
+        for owners, is_nearest in nearest():
+            ties.index_add_(0, owners, is_nearest)
+        shares = self._tensor(self.coef_) * z / ties.clamp(min=1)
+        scores = [(is_nearest * shares[owners]).sum(1) for owners, is_nearest in nearest()]
         return bags.split(torch.cat(scores).cpu().numpy())
 
-# %% ../../nbs/baselines/02_miles.ipynb #a758e035
+# %% ../../nbs/baselines/02_miles.ipynb #3d9b6bf0
 class MILES(PrototypeClassifier):
     """Similarity to every training instance, classified by a 1-norm SVM.
 
@@ -149,17 +178,15 @@ class MILES(PrototypeClassifier):
     def _embed_training(self, bags: Bags, positive: Array) -> Array:
         check_positive(width=self.width, penalty=self.penalty)
         check_positive(max_prototypes=self.max_prototypes, whole=True)
-        x = self._learn_scaling(bags, positive)
-        rows = check_random_state(self.random_state).permutation(len(x))[: self.max_prototypes]
-        self.prototypes_ = x.cpu().numpy()[np.sort(rows)]
-        self.gamma_ = np.full(len(rows), 1 / (self.width * typical_squared_distance(x)))
+        self._fit_scaling(bags, positive)
+        order = check_random_state(self.random_state).permutation(bags.n_instances)
+        rows = np.sort(order[: self.max_prototypes])
+        self.prototypes_ = stored(self._gather(bags, rows))
+        self.gamma_ = np.full(len(rows), self._gamma(bags, self.width))
         return self._embed(bags).cpu().numpy()
 
     def _select(self, z: Array, positive: Array, weights: Array) -> None:
         w, self.intercept_ = one_norm_svm(z, positive, weights / 2, self.penalty)
         kept = np.abs(w) > 1e-9
-        self.coef_, self.prototypes_, self.gamma_ = (
-            w[kept],
-            self.prototypes_[kept],
-            self.gamma_[kept],
-        )
+        self.coef_, self.gamma_ = w[kept], self.gamma_[kept]
+        self.prototypes_ = self.prototypes_[kept]

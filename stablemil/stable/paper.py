@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['choose_pool', 'choose_scaling', 'PaperStableMIL']
 
-# %% ../../nbs/stable/03_paper.ipynb #aa8edd9e
+# %% ../../nbs/stable/03_paper.ipynb #0b6f8c1e
+import warnings
 from itertools import product
 from numbers import Real
 from typing import Any, Literal
@@ -19,12 +20,15 @@ from sklearn.svm import SVC
 from torch import Tensor
 
 from ..baselines.mifv import MiFV
-from ..baselines.miles import PrototypeClassifier
-from ..core.kernels import blocks, local_scales, squared_distances
+from ..baselines.miles import PrototypeClassifier, similarities
+from ..core.kernels import Points, local_scales
+from ..core.leaks import LeakWarning
+from ..core.points import stored
 from ..core.scaling import Scale
+from ..core.streaming import gather
 from ..core.validation import BagsLike, check_positive
 from ..data.bags import Array, Bags
-from .effects import instance_effects
+from .effects import has_closed_form, instance_effects, mean_effects
 
 # %% ../../nbs/stable/03_paper.ipynb #5d20e5fa
 def choose_pool(votes: Array, decisions: Array, threshold: float | str, n_positive: int) -> Array:
@@ -54,7 +58,7 @@ def choose_scaling(
 
     return max(product(embeddings, widths), key=auc)
 
-# %% ../../nbs/stable/03_paper.ipynb #78b81a75
+# %% ../../nbs/stable/03_paper.ipynb #e086c8b1
 class _LocallyScaledClassifier(PrototypeClassifier):
     """A linear SVM on locally scaled similarities to some training instances."""
 
@@ -62,56 +66,42 @@ class _LocallyScaledClassifier(PrototypeClassifier):
     C: float
 
     def _fit_embedding(self, bags: Bags, positive: Array, rows: Array) -> None:
-        x = self._learn_scaling(bags, positive)
-        step, owners = -(-len(x) // 1500), torch.as_tensor(bags.owners, device=x.device)
-        self.neighbours_ = x[::step].cpu().numpy().copy()
-        sigma = local_scales(x, x[::step], apart=(owners, owners[::step])).sqrt()
-        self.prototypes_, sigma_c = x[rows].cpu().numpy(), sigma[rows].cpu().numpy()
-        gammas, embeddings = {True: 1 / sigma_c, False: 1 / sigma_c**2}, {}
+        self._fit_scaling(bags, positive)
+        sigma = self._training_sigma(bags)
+        prototypes, sigma_c = self._gather(bags, rows), sigma[rows].cpu().numpy()
+        gammas, embeddings, owners = {True: 1 / sigma_c, False: 1 / sigma_c**2}, {}, bags.owners
         for symmetric, gamma in gammas.items():
-            self.symmetric_, self.gamma_ = symmetric, gamma
-            embeddings[symmetric] = self._bag_maxima(x, sigma, bags).cpu().numpy()
+            pieces = (
+                (owners[r], x, sigma[r] if symmetric else None) for r, x in self._pieces(bags)
+            )
+            embeddings[symmetric] = (
+                similarities(pieces, prototypes, self._tensor(gamma)).cpu().numpy()
+            )
         svm = SVC(kernel="linear", C=self.C)
         widths = (1.0, 4.0, 16.0) if self.width == "auto" else (self.width,)
         self.symmetric_, self.width_ = choose_scaling(embeddings, widths, positive, svm)
-        self.gamma_ = gammas[self.symmetric_] / self.width_
+        self.prototypes_, self.gamma_ = stored(prototypes), gammas[self.symmetric_] / self.width_
         svm.fit(embeddings[self.symmetric_] ** (1 / self.width_), positive)
         self.coef_, self.intercept_ = svm.coef_[0].copy(), float(svm.intercept_[0])
 
-    def _with_sigma(self, instances: Array) -> tuple[Tensor, Tensor]:
-        x = self._scaled(instances)
-        return x, local_scales(x, self._tensor(self.neighbours_)).sqrt()
+    def _training_sigma(self, bags: Bags) -> Tensor:
+        sample = np.arange(0, bags.n_instances, -(-bags.n_instances // 1500))
+        near, scales = self._gather(bags, sample), []
+        self.neighbours_, owners = stored(near), torch.as_tensor(bags.owners, device=near.device)
+        for rows, x in self._pieces(bags):
+            scales.append(local_scales(x, near, apart=(owners[rows], owners[sample])))
+        return torch.cat(scales).sqrt()
 
-    def _similarity(self, x: Tensor, sigma: Tensor) -> Tensor:
-        distances = squared_distances(x, self._tensor(self.prototypes_))
-        if self.symmetric_:
-            distances /= sigma[:, None]
-        return distances.mul_(-self._tensor(self.gamma_)).exp_()
-
-    def _bag_maxima(self, x: Tensor, sigma: Tensor, bags: Bags) -> Tensor:
-        z = x.new_zeros(len(bags), len(self.prototypes_))
-        owners = torch.as_tensor(bags.owners, device=x.device)
-        for rows in blocks(len(x), z.shape[1], x.device):
-            alone = self._similarity(x[rows], sigma[rows])
-            z.scatter_reduce_(0, owners[rows, None].expand_as(alone), alone, "amax")
-        return z
-
-    def _embed_alone(self, instances: Array) -> Tensor:
-        return self._similarity(*self._with_sigma(instances))
-
-    def _embed(self, bags: Bags) -> Tensor:
-        return self._bag_maxima(*self._with_sigma(bags.matrix), bags)
+    def _units(self, x: Points) -> Tensor | None:
+        return local_scales(x, self._restored(self.neighbours_)).sqrt() if self.symmetric_ else None
 
     def instance_scores(self, bags: BagsLike) -> list[Array]:
         """The margin that each instance would get as a bag of its own."""
         bags = self._check(bags)
-        pieces = blocks(len(bags.matrix), len(self.coef_))
-        scores = [
-            self._embed_alone(bags.matrix[rows]).cpu().numpy() @ self.coef_ for rows in pieces
-        ]
+        scores = [alone.cpu().numpy() @ self.coef_ for _, alone in self._each_alone(bags)]
         return bags.split(np.concatenate(scores) + self.intercept_)
 
-# %% ../../nbs/stable/03_paper.ipynb #f2489b18
+# %% ../../nbs/stable/03_paper.ipynb #6bee301e
 def _prepare_base(base: Any, random_state: int | None) -> Any:
     """A copy of the user's classifier, seeded, and ready for 0/1 labels."""
     base = clone(base, safe=False)
@@ -165,11 +155,13 @@ class PaperStableMIL(_LocallyScaledClassifier):
             raise ValueError(f"threshold must be 'auto' or a number from 0 to 1, not {tau!r}.")
         base = MiFV(scale=self.scale, device=self.device) if self.base is None else self.base
         self.base_ = _prepare_base(base, self.random_state)
-        self.base_.fit(bags, positive.astype(int))
+        with warnings.catch_warnings(action="ignore", category=LeakWarning):  # already said
+            self.base_.fit(bags, positive.astype(int))
         candidates, negatives = bags[positive], bags[~positive]
-        self.effects_ = decisions = instance_effects(self.base_, candidates, negatives)
-        if tau == "auto" and {"decision_function", "predict_proba"} & set(dir(self.base_)):
+        self.effects_, decisions = mean_effects(self.base_, candidates, negatives, votes=True)
+        has_values = {"decision_function", "predict_proba"} & set(dir(self.base_))
+        if tau == "auto" and has_values and not has_closed_form(self.base_):
             decisions = instance_effects(self.base_, candidates, negatives, "decision")
         pool = choose_pool(self.effects_, decisions, tau, len(candidates))
-        self.pool_ = candidates.instances[pool]
+        self.pool_ = gather(candidates, pool) if bags.is_sparse else candidates.take(pool)
         self._fit_embedding(bags, positive, np.flatnonzero(positive[bags.owners])[pool])
