@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['FORMAT', 'HOMES', 'ModelFileError', 'save_model', 'load']
 
-# %% ../../nbs/core/05_saving.ipynb #05cdaea6
+# %% ../../nbs/core/05_saving.ipynb #ec52ad24
 import hashlib
 import json
 import os
 import warnings
 from copy import deepcopy
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, fields
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -76,20 +76,21 @@ def _read_checked(path: Path, checksum: str) -> bytes:
         raise ModelFileError(f"{path} is damaged or cut short: its checksum does not match.")
     return data
 
-# %% ../../nbs/core/05_saving.ipynb #a925d8ff
+# %% ../../nbs/core/05_saving.ipynb #53ccbf43
 HOMES = {
     "StableMIL": "stable.default",
-    "Pooled": "stable.default",
+    "Pooled": "stable.scanning",
     "PaperStableMIL": "stable.paper",
     **dict.fromkeys(["MiFV", "MILES", "MiSVM", "MiGraph"], "baselines"),
     **dict.fromkeys(["MILESPlus", "MICS", "MIKI"], "baselines"),
+    **dict.fromkeys(["CausalMIL", "MiNet", "AttentionMIL", "KernelAttentionMIL", "MIVAE"], "deep"),
 }
 
 
 def _class_named(name: str) -> Any:
     return getattr(import_module(f"stablemil.{HOMES[name]}"), name)
 
-# %% ../../nbs/core/05_saving.ipynb #787e24e8
+# %% ../../nbs/core/05_saving.ipynb #5b0cf879
 class _ModelPacker(Packer):
     def other(self, value: Any, where: str) -> dict[str, Any]:
         name = type(value).__name__
@@ -97,7 +98,7 @@ class _ModelPacker(Packer):
             return {"type": "encoder", "class": name}
         if name not in HOMES or type(value) is not _class_named(name):
             return super().other(value, where)
-        if is_dataclass(value):
+        if not isinstance(value, BagClassifier):
             content = {each.name: getattr(value, each.name) for each in fields(value)}
             return {"type": "record", "class": name, "fields": self._named(content, where)}
         parameters = self._named(value.get_params(deep=False), where)
@@ -116,7 +117,7 @@ def save_model(model: BagClassifier, path: str | os.PathLike[str]) -> None:
     with atomic(Path(path)) as temporary:
         temporary.write_bytes(data)
 
-# %% ../../nbs/core/05_saving.ipynb #50935c4b
+# %% ../../nbs/core/05_saving.ipynb #25f542d3
 def _is_absent(device: Any) -> bool:
     kind, _, number = str(device).partition(":")
     return kind == "cuda" and int(number or 0) >= torch.cuda.device_count()
@@ -138,9 +139,9 @@ class _ModelUnpacker(Unpacker):
         if node["class"] not in HOMES:
             raise self._unknown(f"the class {node['class']!r}")
         kind = _class_named(node["class"])
-        if is_dataclass(kind):
-            return _class_named(node["class"])(**self._named(node["fields"]))
-        return self._estimator(kind, node)
+        if issubclass(kind, BagClassifier):
+            return self._estimator(kind, node)
+        return kind(**self._named(node["fields"]))
 
     def _estimator(self, kind: Any, node: dict[str, Any]) -> BagClassifier:
         for name in node["parameters"].keys() - kind().get_params(deep=False).keys():

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['STEPS', 'ABLATION_ROWS', 'ABLATION']
 
-# %% ../../nbs/experiments/10_ablation.ipynb #25e3dc4f
+# %% ../../nbs/experiments/10_ablation.ipynb #bfa91feb
 from functools import partial
 
 import torch
@@ -17,7 +17,8 @@ from .methods import shift_method
 from .robustness import robustness_trials
 from .sources import Study
 from ..stable.crossfit import Folds
-from ..stable.default import Found, Recipe, StableMIL
+from ..stable.default import StableMIL
+from ..stable.search import Found, Recipe
 from ..stable.witnesses import Concepts
 
 # %% ../../nbs/experiments/10_ablation.ipynb #6e32aa5d

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['Refit', 'evidence', 'trust', 'WeakSignalWarning']
 
-# %% ../../nbs/stable/12_audit.ipynb #867a23a2
-import warnings
+# %% ../../nbs/stable/12_audit.ipynb #4b77e224
 from collections.abc import Callable
 
 import numpy as np
@@ -16,6 +15,7 @@ from scipy.special import log_expit, logit
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import StratifiedKFold
 
+from ..core.validation import warn_user
 from ..data.bags import Array
 
 # %% ../../nbs/stable/12_audit.ipynb #83eb3057
@@ -24,7 +24,7 @@ def evidence(log_odds: Array, positive: Array) -> float:
     signs, prior = np.where(positive, 1, -1), logit(positive.mean())
     return float((log_expit(signs * log_odds) - log_expit(signs * prior)).sum())
 
-# %% ../../nbs/stable/12_audit.ipynb #ccb058c4
+# %% ../../nbs/stable/12_audit.ipynb #cb81092b
 Refit = Callable[[Array, Array], Array]  # training rows, other rows -> log-odds of the others
 
 
@@ -36,11 +36,10 @@ def trust(apparent: Array, positive: Array, refit: Refit, rng: RandomState) -> f
     for train, test in StratifiedKFold(3, shuffle=True, random_state=rng).split(honest, positive):
         honest[test] = refit(train, test)
     if (auc := roc_auc_score(positive, honest)) < 0.6:
-        warnings.warn(
+        warn_user(
             f"On held-out bags the model is little better than chance (AUC {auc:.2f}), "
             "so the instances that it calls causes may be noise.",
             WeakSignalWarning,
-            stacklevel=5,
         )
     best = minimize_scalar(
         lambda t: -evidence(prior + t * (honest - prior), positive), bounds=(0.02, 1)

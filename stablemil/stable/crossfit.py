@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Folds', 'CrossFitRidge', 'calibrate']
 
-# %% ../../nbs/stable/06_crossfit.ipynb #1cd0a525
+# %% ../../nbs/stable/06_crossfit.ipynb #2aa20f6a
+from copy import copy
 from itertools import pairwise
 
 import numpy as np
@@ -18,7 +19,7 @@ from ..core.kernels import blocks
 from ..core.segments import Segments
 from ..data.bags import Array
 
-# %% ../../nbs/stable/06_crossfit.ipynb #94b9d64b
+# %% ../../nbs/stable/06_crossfit.ipynb #635b001c
 class Folds(Segments):
     """Training bags in fold order. `order` and `rows` put bags and instances into that order."""
 
@@ -27,15 +28,26 @@ class Folds(Segments):
     ) -> None:
         n_folds = min(10, len(sizes))
         dealt = np.lexsort((rng.permutation(len(sizes)), positive))
-        folds = [dealt[k::n_folds] for k in range(n_folds)]
+        self._arrange([dealt[k::n_folds] for k in range(n_folds)], sizes, positive, device)
+
+    def _arrange(
+        self, folds: list[Array], sizes: Array, positive: Array, device: torch.device | str
+    ) -> None:
+        self._dealt = folds, positive
         self.order = np.concatenate(folds)
         super().__init__(sizes[self.order], device)
         self.rows = np.argsort(np.repeat(np.argsort(self.order), sizes), kind="stable")
         self.positive = torch.as_tensor(positive[self.order], device=device)
         self.in_positive = self.positive[self.owners]  # per instance
-        self.fold_of_bag = np.repeat(np.arange(n_folds), [len(fold) for fold in folds])
+        self.fold_of_bag = np.repeat(np.arange(len(folds)), [len(fold) for fold in folds])
         ends = np.cumsum([0, *(sizes[fold].sum() for fold in folds)])
         self.slices = [slice(start, stop) for start, stop in pairwise(ends.tolist())]
+
+    def resized(self, sizes: Array) -> "Folds":
+        """The same folds of the same bags, with other numbers of instances."""
+        other, (folds, positive) = copy(self), self._dealt
+        other._arrange(folds, sizes, positive, self.sizes.device)
+        return other
 
 # %% ../../nbs/stable/06_crossfit.ipynb #480efaa9
 class CrossFitRidge:

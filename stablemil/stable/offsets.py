@@ -5,15 +5,14 @@
 # %% auto #0
 __all__ = ['hidden_offsets', 'without', 'site_offsets', 'SiteWarning', 'warn_if_sites_predict']
 
-# %% ../../nbs/stable/09_offsets.ipynb #c3e1897d
-import warnings
-
+# %% ../../nbs/stable/09_offsets.ipynb #fe047ef3
 import numpy as np
 import pandas as pd
 import torch
 from scipy.stats import chi2_contingency
 from torch import Tensor
 
+from ..core.validation import warn_user
 from ..data.bags import Array
 from .crossfit import Folds
 
@@ -51,7 +50,7 @@ def site_offsets(z: Tensor, folds: Folds, sites: Array) -> Tensor:
     _, spreads, axes = torch.linalg.svd(explained, full_matrices=False)
     return axes[: min(int((spreads > 1e-6).sum()), max(1, z.shape[1] // 4))].T
 
-# %% ../../nbs/stable/09_offsets.ipynb #66755603
+# %% ../../nbs/stable/09_offsets.ipynb #e78965d0
 class SiteWarning(UserWarning):
     """The site of a bag predicts its label."""
 
@@ -70,9 +69,8 @@ def warn_if_sites_predict(sites: Array, positive: Array) -> None:
         if np.isin(rates, (0, 1)).all()
         else "StableMIL adjusts for this; judge it on sites that it was not fitted on."
     )
-    warnings.warn(
+    warn_user(
         f"The site predicts the label: {rates[high]:.0%} of the bags from site {high!r} are "
         f"positive, and {rates[low]:.0%} of those from site {low!r}. {advice}",
         SiteWarning,
-        stacklevel=3,
     )
