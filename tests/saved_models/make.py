@@ -1,0 +1,60 @@
+"""Save a small model of each kind that has no file here yet, with what it predicts.
+
+Run it as `python tests/saved_models/make.py`. The files stand for those that users hold, so never
+remake one after a release: if it fails its test, teach the class's `_restore` to read it.
+"""
+
+import json
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+from stablemil import Bags
+from stablemil.core.saving import HOMES, _class_named
+
+FOLDER = Path(__file__).parent
+MODELS = {name: (name, 2) for name in HOMES if hasattr(_class_named(name), "fit")}
+MODELS["StableMIL-3-classes"] = ("StableMIL", 3)
+SMALL = {"n_starts": 3, "n_landmarks": 20, "epochs": 2, "random_state": 0}
+
+
+def training_bags(n_classes):
+    """Bags of four instances. Cancer has one that is large, and cyst one of another shape."""
+    codes = np.arange(12 * n_classes) % n_classes
+    x = np.random.default_rng(0).normal(size=(len(codes), 4, 3)).round(2)
+    x[:, 0, :2] += np.array([(0, 0), (6, 0), (0, 6)])[codes]
+    bags = Bags(x, feature_names=["size", "shape", "stain"])
+    return bags, np.array(["normal", "cancer", "cyst"])[codes]
+
+
+def small(kind, **parameters):
+    known = kind().get_params()
+    return kind(**{name: value for name, value in SMALL.items() if name in known}, **parameters)
+
+
+def fit_small(kind, n_classes, **parameters):
+    model = small(kind, pos_label="cancer" if n_classes == 2 else None, **parameters)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        return model.fit(*training_bags(n_classes))
+
+
+def outputs(model, bags):
+    found = {name: getattr(model, name)(bags) for name in ("predict", "predict_proba")}
+    if hasattr(model, "instance_scores"):
+        found["instance_scores"] = np.concatenate(model.instance_scores(bags))
+    if hasattr(model, "explain"):
+        table = model.explain(bags)
+        found |= {name: table[name] for name in ("effect", "association") if name in table}
+    return {name: values.tolist() for name, values in found.items()}
+
+
+if __name__ == "__main__":
+    for file, (name, n_classes) in MODELS.items():
+        if not (path := FOLDER / f"{file}.stablemil").exists():
+            model = fit_small(_class_named(name), n_classes)
+            bags = [(bag + 0.25).round(2).tolist() for bag in training_bags(n_classes)[0][:4]]
+            expected = {"bags": bags, **outputs(model, bags)}
+            path.with_suffix(".json").write_text(json.dumps(expected) + "\n")
+            model.save(path)
+            print(f"Saved {path.name}, {path.stat().st_size:,} bytes")
