@@ -4,15 +4,17 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
 from scipy.optimize import minimize
 from scipy.spatial.distance import cdist
 from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import StratifiedKFold, cross_val_score
 from sklearn.svm import SVC
 
-from stablemil.baselines import MICS, MIKI, MILES, MiFV, MiGraph, MILESPlus, MiSVM, misvm
+from stablemil import Bags, StableMIL, instance_effects, load
+from stablemil.baselines import MICS, MIKI, MILES, MiFV, MiGraph, MILESPlus, MiSVM, migraph, misvm
 from stablemil.baselines.density_ratio import Distances, _kliep_alpha, effective_size, kliep, ulsif
-from stablemil.core import kernels
+from stablemil.core import kernels, streaming
 from stablemil.data import load_classic
 
 transductive = pytest.mark.parametrize("kind", [MILESPlus, MICS, MIKI])
@@ -174,3 +176,78 @@ def test_bad_test_bags_are_named(kind, task, test_bags, message):
         model.fit(task.train.bags, task.train.y, test_bags=test_bags)
     with pytest.raises(NotFittedError):
         model.predict(task.test.bags)
+
+
+every_method = pytest.mark.parametrize(
+    "kind", [MiFV, MILES, MiSVM, MiGraph, MILESPlus, MICS, MIKI, StableMIL.from_paper]
+)
+
+
+def fit(kind, bags, y, **parameters):
+    extras = {"test_bags": bags[:12]} if hasattr(kind, "sees_test_features") else {}
+    return kind(random_state=0, **parameters).fit(bags, y, **extras)
+
+
+def results(model, bags):
+    scores = model.instance_scores(bags) if hasattr(model, "instance_scores") else []
+    effects = instance_effects(model, bags[:2], bags[2:6], "decision")
+    return np.concatenate([model.decision_function(bags), effects, *scores])
+
+
+@every_method
+def test_wide_sparse_bags_stay_sparse_and_give_the_dense_results(kind, task, monkeypatch, tmp_path):
+    bags, y = task.train.bags[:24], task.train.y[:24]
+    words = sparse.random_array((bags.n_instances, 8000), density=0.003, random_state=0)
+    thin = bags.with_instances(sparse.hstack([bags.matrix + 100, words]))
+    full = thin.with_instances(thin.matrix.toarray())
+    expected, made, toarray = results(fit(kind, full, y), full), [], sparse.csr_array.toarray
+    monkeypatch.setattr(sparse.csr_array, "toarray", lambda x: made.append(x.shape) or toarray(x))
+    model = fit(kind, thin, y)
+    model.save(tmp_path / "model")
+    found = results(load(tmp_path / "model"), thin)
+    assert_allclose(found, expected, atol=0.05 if kind is MiFV else 1e-6)
+    assert full.matrix.shape not in made
+
+
+@every_method
+def test_pieces_that_cut_through_bags_change_nothing(kind, task, monkeypatch):
+    bags, y = task.train.bags[:24], task.train.y[:24]
+    expected = results(fit(kind, bags, y), bags)
+    monkeypatch.setattr(streaming, "PIECE_NUMBERS", 21)
+    for stored in (bags, bags.with_instances(sparse.csr_array(bags.matrix))):
+        assert_allclose(results(fit(kind, stored, y), stored), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", [MiSVM, MiGraph, MICS, MIKI])
+def test_a_huge_training_bag_is_thinned_and_small_ones_are_not(kind, task):
+    bags, huge = list(task.train.bags), np.random.default_rng(0).normal(size=(200_000, 3))
+    with pytest.warns(UserWarning, match=r"Fitting to 600 of the 200,\d+ instances"):
+        model = kind(max_instances=600, random_state=0).fit([*bags, huge], [*task.train.y, 0])
+    assert model.score(task.test.bags, task.test.y) > 0.8
+
+
+@pytest.mark.filterwarnings("ignore:Fitting to")
+def test_misvm_finds_again_the_causes_that_thinning_dropped():
+    rng, y = np.random.default_rng(0), np.arange(80) % 2
+    x = rng.normal(size=(80, 12, 2))
+    x[y == 1, rng.integers(12, size=40), 0] += 7
+    assert MiSVM(max_instances=160).fit(x[:40], y[:40]).score(x[40:], y[40:]) > 0.9
+
+
+def test_migraph_estimates_a_large_bag_closely_and_treats_it_exactly(task, monkeypatch):
+    model, bag = MiGraph().fit(task.train.bags, task.train.y), task.test.bags.matrix
+    exact = model.decision_function([bag])
+    monkeypatch.setattr(migraph, "MAX_EXACT", 100)
+    monkeypatch.setattr(migraph, "N_SAMPLED", 80)
+    assert 0 < abs(model.decision_function([bag]) - exact) < 0.3
+    built = model.decision_function([np.vstack([bag, x]) for x in bag[:2]])
+    assert_allclose(model.treatment([bag])(bag[:2])[:, 0], built)
+
+
+def test_misvm_takes_sparse_instances_when_the_kernel_is_too_large_to_hold(task, monkeypatch):
+    monkeypatch.setattr(misvm, "MAX_HELD_INSTANCES", 10)
+    models = [
+        MiSVM().fit(b, task.train.y)
+        for b in (task.train.bags, Bags(map(sparse.csr_array, task.train.bags)))
+    ]
+    assert_allclose(*(model.decision_function(task.test.bags) for model in models), atol=0.05)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['sparse_origin', 'scale_sparse', 'PointClassifier', 'stored', 'joined', 'by_bag', 'within_limit']
 
-# %% ../../nbs/core/04b_points.ipynb #c9a04d66
+# %% ../../nbs/core/04b_points.ipynb #c057eacb
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,7 +15,7 @@ from scipy import sparse
 
 from .kernels import Points, SparseRows, resolve_device, typical_squared_distance
 from .scaling import ScaledClassifier
-from .streaming import PIECE_NUMBERS, gather, pieces, thinned
+from .streaming import dense_pieces, gather, pieces, thinned
 from .validation import check_positive, warn_user
 from ..data.bags import Array, Bags
 
@@ -33,7 +33,7 @@ def scale_sparse(table: Any, origin: Array, factor: Array) -> Any:
         table = table - sparse.csr_array(np.ones((table.shape[0], 1))) @ sparse.csr_array([origin])
     return table @ sparse.diags_array(factor, format="csr")
 
-# %% ../../nbs/core/04b_points.ipynb #ae45fbdf
+# %% ../../nbs/core/04b_points.ipynb #82408582
 class PointClassifier(ScaledClassifier):
     """A bag classifier that keeps sparse instances sparse, and reads all others in pieces."""
 
@@ -58,12 +58,12 @@ class PointClassifier(ScaledClassifier):
 
     def _pieces(self, bags: Bags) -> Iterator[tuple[slice, Points]]:
         """All instances in order, scaled."""
-        tables = bags.chunks(PIECE_NUMBERS) if self.origin_ is None else pieces(bags)
+        tables = dense_pieces(bags) if self.origin_ is None else pieces(bags)
         return ((rows, self._points(table)) for rows, table in tables)
 
     def _gather(self, bags: Bags, rows: Array) -> Points:
         """These instances, scaled."""
-        return self._points(gather(bags, rows, "Lower max_instances, or use StableMIL."))
+        return self._points(gather(bags, rows, "Use fewer instances, or StableMIL."))
 
     def _gamma(self, bags: Bags, width: float) -> float:
         """γ of a Gaussian kernel whose squared width is `width` median squared distances."""
@@ -87,11 +87,11 @@ def by_bag(x: Points, sizes: Array) -> Iterator[Points]:
     """The points of each bag in turn."""
     return (x[stop - size : stop] for size, stop in zip(sizes, np.cumsum(sizes), strict=True))
 
-# %% ../../nbs/core/04b_points.ipynb #196781cb
+# %% ../../nbs/core/04b_points.ipynb #967d127d
 def within_limit(bags: Bags, max_instances: int) -> Bags:
     """The bags in memory, thinned with a warning if they hold more than `max_instances`."""
     check_positive(max_instances=max_instances, whole=True)
-    few = thinned(bags, max_instances, "Lower max_instances, or use StableMIL.")
+    few = thinned(bags, max_instances)
     if few.n_instances < bags.n_instances:
         warn_user(
             f"Fitting to {few.n_instances:,} of the {bags.n_instances:,} instances, at most "

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['OutlierWarning', 'sums_and_extremes', 'common_columns', 'survey', 'squares']
 
-# %% ../../nbs/core/04a_survey.ipynb #90128fc6
+# %% ../../nbs/core/04a_survey.ipynb #6fd863cf
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from .leaks import feature_name
-from .streaming import dense, pieces, ranges
+from .streaming import dense, dense_pieces, pieces, ranges
 from .validation import warn_user
 from ..data.bags import Array, Bags
 
@@ -37,12 +37,12 @@ def _warn_of_wild_values(bags: Bags, columns: Array, lows: Array, highs: Array) 
             OutlierWarning,
         )
 
-# %% ../../nbs/core/04a_survey.ipynb #67be2481
+# %% ../../nbs/core/04a_survey.ipynb #e316fc50
 def sums_and_extremes(bags: Bags) -> tuple[Array, Array, Array]:
     """Each feature's sum, and its lowest and highest value in each bag: (bags, features)."""
     total, owners, parts = np.zeros(bags.n_features), bags.owners, []
-    for rows, chunk in bags.chunks(2**23):
-        x, starts = chunk.reshape(len(chunk), -1), np.flatnonzero(np.diff(owners[rows], prepend=-1))
+    for rows, x in dense_pieces(bags):
+        starts = np.flatnonzero(np.diff(owners[rows], prepend=-1))
         total += x.sum(axis=0, dtype=np.float64)
         edges = np.minimum.reduceat(x, starts), np.maximum.reduceat(x, starts)
         parts.append((owners[rows][starts], *edges))
@@ -50,13 +50,13 @@ def sums_and_extremes(bags: Bags) -> tuple[Array, Array, Array]:
     starts = np.flatnonzero(np.diff(seen, prepend=-1))  # a bag that was cut is seen twice
     return total, np.minimum.reduceat(lows, starts), np.maximum.reduceat(highs, starts)
 
-# %% ../../nbs/core/04a_survey.ipynb #64d60f90
-def common_columns(bags: Bags) -> tuple[Array, Bags]:
-    """The columns that half the bags could have a value in, and the bags with only those."""
+# %% ../../nbs/core/04a_survey.ipynb #c16dc715
+def common_columns(bags: Bags, share: float = 0.5) -> tuple[Array, Bags]:
+    """The columns that this `share` of bags could have a value in, and the bags with only those."""
     if not bags.is_sparse:
         return np.arange(bags.n_features), bags
     counts = np.bincount(bags.matrix.indices, minlength=bags.n_features)
-    columns = np.flatnonzero(counts >= min(len(bags) / 2, counts.max()))
+    columns = np.flatnonzero(counts >= min(share * len(bags), counts.max()))
     return columns, Bags.from_sizes(bags.matrix[:, columns], bags.sizes)
 
 

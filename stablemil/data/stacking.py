@@ -95,7 +95,7 @@ def align_columns(bags: list[Any], ids: list[Any]) -> tuple[list[Any], tuple[Any
         aligned[i] = bags[i][names]
     return aligned, tuple(names)
 
-# %% ../../nbs/data/00a_stacking.ipynb #56116a5e
+# %% ../../nbs/data/00a_stacking.ipynb #006de599
 def describe(shape: tuple[int, ...]) -> str:
     """The shape of an instance, in words."""
     return f"{shape[0]} features" if len(shape) == 1 else f"instances of shape {shape}"
@@ -117,7 +117,8 @@ def stack(bags: list[Any], ids: list[Any]) -> tuple[Any, Array]:
     if any(map(sparse.issparse, arrays)):
         parts = [sparse.csr_array(array.astype(dtype, copy=False)) for array in arrays]
         return as_stored(sparse.vstack(parts, format="csr")), sizes
-    return np.concatenate(arrays, dtype=dtype), sizes
+    in_row_order = np.empty((sizes.sum(), *shapes[0]), dtype)  # frames come in column order
+    return np.concatenate(arrays, out=in_row_order), sizes
 
 # %% ../../nbs/data/00a_stacking.ipynb #41b8510c
 def one_per_bag(values: Any, n_bags: int, what: str) -> Array:

@@ -19,7 +19,7 @@ from ..core.survey import common_columns, sums_and_extremes
 from ..core.validation import BagsLike, check_bags, check_per_bag
 from ..data.bags import Array, Bags
 
-# %% ../../nbs/evaluation/05_diagnosis.ipynb #dddcfb09
+# %% ../../nbs/evaluation/05_diagnosis.ipynb #c885ccda
 def _sorts(values: Array, own: Array) -> Array:
     """For each column of per-bag `values`: is its AUC beyond 0.95 either way, and beyond luck?"""
     n_own, n_rest = own.sum(), (~own).sum()
@@ -33,7 +33,7 @@ def _has_two_values(bags: Bags, column: int) -> bool:
 
 
 def _near_leaks(bags: Bags, labels: Array) -> dict[int, str]:
-    columns, common = common_columns(bags)
+    columns, common = common_columns(bags, share=0.1)
     (_, lows, highs), found = sums_and_extremes(common), {}
     is_flat = (lows == highs).all(axis=0)
     for label in np.unique(labels).tolist():
