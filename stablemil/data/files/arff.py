@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['Lines', 'is_arff', 'read_arff']
 
-# %% ../../../nbs/data/files/12_arff.ipynb #f9f304a5
+# %% ../../../nbs/data/files/12_arff.ipynb #24620fc4
 import io
 import re
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,14 @@ from scipy import sparse
 from .cells import plain_numbers, tidy, written_numbers
 from .headers import NAMES, rank
 from .request import FileError, Request, count, quoted, role_option, some
-from .roles import MAX_CLASSES, agreement, ask, detail_roles, has_fractions
+from stablemil.data.files.roles import (
+    MAX_CLASSES,
+    NAMES_SOMETHING,
+    agreement,
+    ask,
+    detail_roles,
+    has_fractions,
+)
 from .rows import Rows
 from .source import MAX_COLUMNS, check_limit, check_unpacked
 from .tables import Roles, Table, given_roles, table_rows
@@ -46,7 +54,7 @@ def _tokens(text: str, place: str) -> list[str]:
         tokens.append(token)
     return tokens[:-1] if tokens and tokens[-1].startswith("%") else tokens
 
-# %% ../../../nbs/data/files/12_arff.ipynb #01d22a94
+# %% ../../../nbs/data/files/12_arff.ipynb #8bdac5f1
 @dataclass
 class _Attribute:
     name: str
@@ -55,6 +63,11 @@ class _Attribute:
     inner: list["_Attribute"] = field(default_factory=list)
 
     @property
+    def is_word(self) -> bool:
+        """Whether it is a number with a plain word for a name, as in a table of word counts."""
+        return self.name.isalpha() and not NAMES_SOMETHING.search(self.name) and self.is_number
+
+    @cached_property
     def is_number(self) -> bool:
         """Whether it is numeric, or nominal with numbers for values."""
         listed = pa.array(self.values, pa.string())
@@ -183,7 +196,7 @@ class _Cells:
                 else pc.replace_substring_regex(column, r"^\s*\?\s*$", "")
             )
 
-# %% ../../../nbs/data/files/12_arff.ipynb #819bb4d6
+# %% ../../../nbs/data/files/12_arff.ipynb #36e2a9ab
 def _columns(
     cells: _Cells, attributes: list[_Attribute], text: set[int], request: Request
 ) -> list[Any]:
@@ -191,7 +204,7 @@ def _columns(
     asked = {name.lower() for name, role in request.roles.items() if role != "feature"}
     may_be_sparse = [
         attribute.is_number
-        and float([*attribute.values, 0][0]) == 0
+        and float([*attribute.values, "0"][0]) == 0
         and position not in text
         and attribute.name.lower() not in asked
         and all(rank(attribute.name, role) is None for role in NAMES)
@@ -204,14 +217,22 @@ def _table(attributes: list[_Attribute], columns: list[Any], place: Any) -> Tabl
     nominal = {p: a.values for p, a in enumerate(attributes) if a.values and not a.is_number}
     return Table([a.name for a in attributes], columns, place, "ARFF", categories=nominal)
 
-# %% ../../../nbs/data/files/12_arff.ipynb #3eadff41
-def _roles(table: Table, outputs: list[str], last: list[int], request: Request) -> Roles:
+# %% ../../../nbs/data/files/12_arff.ipynb #e1fc8a49
+def _roles(
+    table: Table,
+    attributes: list[_Attribute],
+    outputs: list[str],
+    last: list[int],
+    request: Request,
+) -> Roles:
     """The roles that options, names and the class's usual place give."""
     roles = given_roles(table, request)
     free = [p for p in range(len(table.names)) if p not in roles]
     named = [p for p in free if table.names[p] in outputs]
     named = named or [p for p in last if p in free and rank(table.names[p], "label") is not None]
-    roles |= detail_roles(table, roles | {0: ""}, ("instance", "instance_label", "patient", "site"))
+    words = [p for p, a in enumerate(attributes) if a.is_word and p not in last]
+    settled = roles | dict.fromkeys([0, *words, *named], "")
+    roles |= detail_roles(table, settled, ("instance", "instance_label", "patient", "site"))
     if "label" not in roles.values():
         labels = named or [p for p in last if p not in roles]
         if len(labels) > 1 and request.labels is None:
@@ -219,7 +240,7 @@ def _roles(table: Table, outputs: list[str], last: list[int], request: Request) 
         roles |= dict.fromkeys(labels, "ignore") | dict.fromkeys(labels[:1], "label")
     return roles
 
-# %% ../../../nbs/data/files/12_arff.ipynb #9941941f
+# %% ../../../nbs/data/files/12_arff.ipynb #ca0f2e07
 def _flat(
     attributes: list[_Attribute], uses: dict[str, list[str]], lines: Lines, request: Request
 ) -> Rows:
@@ -237,7 +258,9 @@ def _flat(
     is_class = attributes[last].kind != "numeric" or (fits and not has_fractions(table, last))
     named = [p for p in range(1, last + 1) if rank(table.names[p], "label") in (0, 1, 2)]
     named = [p for p in named if p == last or attributes[p].kind == "nominal"]
-    roles = _roles(table, outputs, named or [last] * (is_class and last > 1), request)
+    roles = _roles(
+        table, attributes, outputs, named or ([last] if is_class and last > 1 else []), request
+    )
     if "bag" not in roles.values():
         if has_fractions(table, 0):
             raise FileError(f"Its first attribute, {quoted(table.names[0])}, is not a bag id.")
@@ -247,11 +270,12 @@ def _flat(
         roles |= {1: "instance"} if names_rows else {}
     inputs = set(uses.get("input", table.names))
     unused = {p: "ignore" for p, name in enumerate(table.names) if name not in inputs}
-    return table_rows(table, unused | _declared(attributes) | roles, request)
+    return table_rows(table, _declared(attributes) | unused | roles, request)
 
 
 def _declared(attributes: list[_Attribute]) -> Roles:
-    return {p: "feature" for p, attribute in enumerate(attributes) if attribute.kind != "string"}
+    uses = ["spare" if NAMES_SOMETHING.search(a.name) else "feature" for a in attributes]
+    return {p: use for p, use in enumerate(uses) if attributes[p].kind != "string"}
 
 # %% ../../../nbs/data/files/12_arff.ipynb #f97df0e4
 def _bag_rows(
@@ -282,7 +306,7 @@ def _check_distinct(table: Table, position: int) -> None:
             f"To number the bags instead, pass {role_option('ignore', name)}."
         )
 
-# %% ../../../nbs/data/files/12_arff.ipynb #74ec2b80
+# %% ../../../nbs/data/files/12_arff.ipynb #740d915d
 def _relational(
     outer: list[_Attribute], uses: dict[str, list[str]], lines: Lines, request: Request
 ) -> Rows:
@@ -301,7 +325,7 @@ def _relational(
     after = list(range(at + 1, len(outer)))
     after = [p for p in after if outer[p].kind == "nominal"] or after[-1:]
     after = after or [p for p in range(at) if rank(outer[p].name, "label") is not None]
-    roles = _roles(table, uses.get("output", []), after, request)
+    roles = _roles(table, [*outer, *outer[at].inner], uses.get("output", []), after, request)
     position = next((p for p in roles if roles[p] == "bag"), at if 0 in roles else 0)
     if position >= len(outer):
         raise FileError(f"{quoted(table.names[position])} is an attribute of instances, not bags.")
@@ -310,7 +334,7 @@ def _relational(
     if spare := [outer[p].name for p in range(len(outer)) if p not in roles and p != at]:
         request.skip(f"Left out {some(spare)}, which describe whole bags.")
     roles = (
-        _declared([*outer, *outer[at].inner]) | dict.fromkeys(range(len(outer)), "spare") | roles
+        _declared([*outer, *outer[at].inner]) | dict.fromkeys(range(len(outer)), "unused") | roles
     )
     rows = table_rows(table, roles, request)
     rows.empty = list(own.values(position)[np.equal(sizes, 0)])

@@ -100,13 +100,13 @@ def _mended(text: _Text, start: int, names: list[str] | None, width: int) -> byt
         writer.writerow(record[:width])
     return mended.getvalue().encode()
 
-# %% ../../../nbs/data/files/07_delimited.ipynb #f9e23695
-def _columns(body: Any, separator: str, width: int) -> list[Any] | None:
+# %% ../../../nbs/data/files/07_delimited.ipynb #9dbc1afa
+def _columns(body: Any, separator: str, width: int, block: int = 2**26) -> list[Any] | None:
     names = [str(position) for position in range(width)]
     try:
         table = pyarrow.csv.read_csv(
             pa.BufferReader(body),
-            pyarrow.csv.ReadOptions(column_names=names, block_size=2**26, use_threads=False),
+            pyarrow.csv.ReadOptions(column_names=names, block_size=block, use_threads=False),
             pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )
@@ -120,7 +120,7 @@ def _columns(body: Any, separator: str, width: int) -> list[Any] | None:
             return table.columns
     return table.take(np.delete(np.arange(len(table)), blank)).columns
 
-# %% ../../../nbs/data/files/07_delimited.ipynb #a685e628
+# %% ../../../nbs/data/files/07_delimited.ipynb #12aa79a8
 def _dialect(data: bytes) -> _Text:
     if stated := re.match(rb'(?i)"?sep=([^\n"\x80-\xff])"?[,;\t]*\n', data):
         return _Text(b"\n" + data[stated.end() :], stated[1].decode())
@@ -139,17 +139,18 @@ def _commented_header(text: _Text, line: int, width: int) -> list[str] | None:
     return names if len(names) == width and any(rank(n, "bag") is not None for n in names) else None
 
 
-def _widths(body: list[Record], names: list[str] | None) -> tuple[int, int]:
+def _widths(body: list[list[str]], names: list[str] | None) -> tuple[int, int]:
     """The usual number of cells in a row, and how many of them are in use."""
     usual = Counter(map(len, body)).most_common(1)[0][0]
     used = max(_used(record) for record in body if len(record) == usual)
     return usual, used if names is None else max(_used(names), min(used, len(names)))
 
-# %% ../../../nbs/data/files/07_delimited.ipynb #1007ccb6
+# %% ../../../nbs/data/files/07_delimited.ipynb #8b844707
 def _body(text: _Text, line: int, names: list[str] | None, usual: int, width: int) -> list[Any]:
     lines = io.BytesIO(text.data)
     start = sum(map(len, islice(lines, line)))
-    columns = _columns(pa.py_buffer(text.data)[start:], text.separator, max(usual, width))
+    block = min(max(2**21, 2**13 * usual), 2**26)  # small blocks stay in the processor's cache
+    columns = _columns(pa.py_buffer(text.data)[start:], text.separator, max(usual, width), block)
     if columns is not None and text.data.find(b'"', start) >= 0:
         n_lines = text.data.count(b"\n", start) + (not text.data.endswith(b"\n"))
         if len(columns[0]) < n_lines or f'{text.separator} "'.encode() in text.data:

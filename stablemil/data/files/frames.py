@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_CELLS', 'read_frame', 'read_parquet', 'read_workbook']
 
-# %% ../../../nbs/data/files/08_frames.ipynb #98d8b251
+# %% ../../../nbs/data/files/08_frames.ipynb #1a41962a
 import io
 import re
 import warnings
@@ -20,7 +20,7 @@ import pyarrow.compute as pc
 from scipy import sparse
 
 from .cells import Column, is_text, tidy
-from .headers import find_header, numbers_in
+from .headers import find_header, numbers_in, rank
 from .request import FileError, Request, damaged, option, quoted, some
 from .source import MAX_COLUMNS, MAX_NUMBERS, check_limit, check_unpacked
 from .tables import Table
@@ -118,7 +118,7 @@ def read_parquet(data: bytes) -> Table:
 # %% ../../../nbs/data/files/08_frames.ipynb #4f572f34
 MAX_CELLS = 20_000_000  # of a worksheet
 
-# %% ../../../nbs/data/files/08_frames.ipynb #b585df0d
+# %% ../../../nbs/data/files/08_frames.ipynb #5526dd22
 def _as_written(cell: Any) -> str:
     value = cell.value
     if value is None or isinstance(value, str):
@@ -131,18 +131,20 @@ def _as_written(cell: Any) -> str:
 
 
 def _records(sheet: Any) -> Iterator[tuple[int, list[str]]]:
+    from openpyxl.cell.read_only import EMPTY_CELL
+
     sheet.reset_dimensions()  # some programs state a wrong size
     cells = 0
     for number, row in enumerate(sheet.iter_rows(), start=1):
         cells += len(row)
         check_limit(cells, MAX_CELLS, "cells or more in one sheet")
         check_limit(number, 2**20, "rows or more in one sheet")
-        record = [_as_written(cell) for cell in row]
+        record = ["" if cell is EMPTY_CELL else _as_written(cell) for cell in row]
         if "".join(record).strip():
             yield number, record
 
-# %% ../../../nbs/data/files/08_frames.ipynb #f9726ee9
-def _choose(book: Any, request: Request) -> Any:
+# %% ../../../nbs/data/files/08_frames.ipynb #2c907db2
+def _choose(book: Any, request: Request, for_labels: bool) -> Any:
     titles = [sheet.title for sheet in book.worksheets]
     if request.sheet is not None:
         chosen = [s for s in book.worksheets if s.title.lower() == str(request.sheet).lower()]
@@ -152,9 +154,16 @@ def _choose(book: Any, request: Request) -> Any:
     visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
     heads = {sheet: [r for _, r in islice(_records(sheet), 60)] for sheet in visible}
     chosen = [sheet for sheet in visible if heads[sheet]]
-    for cells in (1, 2):
-        rows = {s: sum(numbers_in(r) >= cells and len(r) > cells for r in heads[s]) for s in chosen}
-        chosen = [sheet for sheet in chosen if rows[sheet] >= 2] or chosen
+    tables = [
+        sheet for sheet in chosen if sum(numbers_in(r) > 0 and len(r) > 1 for r in heads[sheet]) > 1
+    ]
+    named = [
+        s for s in chosen if any(rank(cell, "bag") is not None for r in heads[s][:10] for cell in r)
+    ]
+    wide = [sheet for sheet in chosen if sum(numbers_in(record) > 1 for record in heads[sheet]) > 1]
+    titled = [sheet for sheet in chosen if "label" in sheet.title.lower()]
+    for likely in (titled, named, tables) if for_labels else (tables, named, wide):
+        chosen = [sheet for sheet in chosen if sheet in likely] or chosen
     if len(chosen) > 1:
         raise FileError(
             f"It has tables on the sheets {some(sheet.title for sheet in chosen)}. "
@@ -163,17 +172,18 @@ def _choose(book: Any, request: Request) -> Any:
     if not chosen:
         raise FileError("It is empty.")
     if others := [title for title in titles if title != chosen[0].title]:
-        request.notes.append(f"Read the sheet {chosen[0].title!r}, and not {some(others)}.")
+        note = request.skip if len(tables) > 1 and request.labels is None else request.notes.append
+        note(f"Read the sheet {chosen[0].title!r}, and not {some(others)}.")
     return chosen[0]
 
-# %% ../../../nbs/data/files/08_frames.ipynb #91a0e4ca
-def read_workbook(data: bytes, request: Request) -> Table:
+# %% ../../../nbs/data/files/08_frames.ipynb #8c2fb224
+def read_workbook(data: bytes, request: Request, for_labels: bool = False) -> Table:
     """The table in an xlsx file, whose size `open_zip` has checked."""
     import openpyxl
 
     with damaged("an xlsx workbook"), warnings.catch_warnings(action="ignore"):
         book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
-        numbered = list(_records(_choose(book, request)))
+        numbered = list(_records(_choose(book, request, for_labels)))
     width = max((len(record) for _, record in numbered), default=0)
     check_limit(width * len(numbered), MAX_CELLS, "cells in one sheet")
     used = sorted({p for _, record in numbered for p, cell in enumerate(record) if cell.strip()})

@@ -27,7 +27,7 @@ POSITIONS: dict[str, Roles] = {
     "unlabelled": {0: "bag"},
 }
 
-# %% ../../../nbs/data/files/10_headerless.ipynb #c9b30195
+# %% ../../../nbs/data/files/10_headerless.ipynb #c12efcb0
 @dataclass
 class _Fit:
     layout: str
@@ -41,9 +41,9 @@ def _fit(table: Table, layout: str, shift: int = 0) -> _Fit | None:
         return None
     bags, labels = table.codes(at["bag"]), table.codes(at["label"])
     n_bags, n_classes = bags.max() + 1, labels.max() + 1
-    if n_classes > MAX_CLASSES:
-        return None
     several, repeats = n_classes > 1, n_bags < len(table)
+    if n_classes > MAX_CLASSES and not (2 * n_bags <= len(table) and agreement(bags, labels) == 1):
+        return None
     numbers = plain_numbers(table.cells(at["label"]))
     usual = numbers is None or bool(np.isin(numbers, (-1, 0, 1)).all())
     convincing = several and repeats and n_bags > n_classes
@@ -84,8 +84,8 @@ def _counts_rows(table: Table, position: int) -> bool:
     steps = np.diff(numbers) == 1
     return bool(steps.all() or (same_bag.any() and (steps | ~same_bag & (numbers[1:] <= 1)).all()))
 
-# %% ../../../nbs/data/files/10_headerless.ipynb #7ab9284d
-def _guess(table: Table) -> tuple[str, int]:
+# %% ../../../nbs/data/files/10_headerless.ipynb #96f49d39
+def _guess(table: Table, request: Request) -> tuple[str, int]:
     names = ("label-first", "label-last", "label-second")
     if _is_spaced(table):
         return "spaced", 0
@@ -96,7 +96,8 @@ def _guess(table: Table) -> tuple[str, int]:
     fits = [fit for name in names if (fit := _fit(table, name))]
     if layout := _best(table, fits):
         return layout, 0
-    if not any(fit.agreement > 0 or fit.grade[3] for fit in fits) and not has_fractions(table, 0):
+    doubtful = any(fit.agreement > 0 or fit.grade[3] for fit in fits) and request.labels is None
+    if not doubtful and not has_fractions(table, 0):
         return "unlabelled", 0
     raise FileError(
         "It has no header, and its values do not show which columns are the bag and the label. "
@@ -129,7 +130,7 @@ def _names_instances(table: Table) -> bool:
     bags, names = table.codes(0), table.codes(1)
     return len(np.unique(bags * len(table) + names)) == len(table)
 
-# %% ../../../nbs/data/files/10_headerless.ipynb #19ff7a16
+# %% ../../../nbs/data/files/10_headerless.ipynb #65b52733
 def _ends_in_dots(table: Table) -> bool:
     return bool(pc.all(pc.match_substring_regex(table.cells(-1), r"\.\s*$")).as_py())
 
@@ -140,7 +141,7 @@ def _layout(table: Table, request: Request, names_file: str | None) -> tuple[str
     dots = table.separator == "," and _ends_in_dots(table)
     if (dots or names_file) and (fit := _fit(table, "c45")) and (dots or fit.agreement == 1):
         return "c45", 0
-    return _guess(table)
+    return _guess(table, request)
 
 # %% ../../../nbs/data/files/10_headerless.ipynb #8dd431c3
 def positional_roles(

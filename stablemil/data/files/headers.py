@@ -57,67 +57,87 @@ def rank(name: str, role: str) -> int | None:
         return None
     return next((i for i, known in enumerate(NAMES[role]) if re.fullmatch(known, plain)), None)
 
-# %% ../../../nbs/data/files/05_headers.ipynb #39b909d6
+# %% ../../../nbs/data/files/05_headers.ipynb #2f6b6f66
 Record = Sequence[str]
 _NUMBER = re.compile(r"\s*[-+\u2212]?([.,]?\d[\d.,]*)([eE][-+]?\d+)?\s*")
+_VALUES = {"NaN", "nan", "NA", "#N/A", "inf", "-inf", "True", "TRUE", "False", "FALSE"}
 
 
 def numbers_in(record: Record) -> int:
     """How many of a row's first cells look like numbers."""
-    return sum(bool(_NUMBER.fullmatch(cell)) for cell in record[:200])
+    return sum(cell in _VALUES or bool(_NUMBER.fullmatch(cell)) for cell in record[:200])
 
 
-def _names_a_role(records: Sequence[Record], row: int, request: Request) -> bool:
-    asked = {key(name) for name in request.roles if not name.isdigit()}
+def _known(records: Sequence[Record], row: int, request: Request) -> int:
+    """How strongly a row's cells name the bag and the label; 0 if they do not."""
+    asked = {key(name) for name in request.roles if not name.isdigit()} - {""}
+    scores, below = {}, records[row + 1 :] if numbers_in(records[row]) else []
     for column, cell in enumerate(records[row]):
-        known = rank(cell, "bag") is not None or rank(cell, "label") is not None
-        if known or key(cell) in asked:
-            below = [record[column] for record in records[row + 1 :] if column < len(record)]
-            if cell not in below and (key(cell) != "case" or not numbers_in(records[row])):
-                return True
-    return False
+        bag, label = rank(cell, "bag"), rank(cell, "label")
+        own = 5 if key(cell) in asked or label in (0, 1, 2) else 0 if bag is None else 5 - bag
+        if own and key(cell) != "case" and all(cell not in r[column : column + 1] for r in below):
+            scores[key(cell)] = own
+    return sum(scores.values())
 
-# %% ../../../nbs/data/files/05_headers.ipynb #6f9964ca
+# %% ../../../nbs/data/files/05_headers.ipynb #0cd87fec
 def _counts_up(records: Sequence[Record], row: int) -> bool:
     cells = [cell.strip() for cell in records[row]]
     run = [cell for cell in cells if _NUMBER.fullmatch(cell)]
-    starts = (0, 1) if len(run) < len(cells) else (0,)
-    if len(run) < 2 or all(run != [str(s + i) for i in range(len(run))] for s in starts):
+    words, below = cells[: len(cells) - len(run)], records[row + 1 :]
+    counted = ([str(start + i) for i in range(len(run))] for start in range(1 + any(words)))
+    if len(run) < 2 or cells[len(words) :] not in counted:
         return False
-    after = [cell for record in records[row + 1 :] for cell in record[-len(run) :][:50]]
-    fractions = all(not cell.strip().isdigit() for cell in after[len(run) - 1 :: len(run)])
-    return cells[-len(run) :] == run and (
-        len(run) >= 6 or (fractions and len(after) > 2 * len(run))
-    )
+    if any(word and word in r[p : p + 1] for p, word in enumerate(words) for r in below):
+        return False
+    fractions = [any("." in cell for cell in record[len(words) :]) for record in below]
+    return len(run) >= 6 or words == [""] or (len(below) > 2 and (all if words else any)(fractions))
 
 
-def _is_header(records: Sequence[Record], row: int, request: Request) -> bool:
-    return (
-        not numbers_in(records[row])
-        or _names_a_role(records, row, request)
-        or _counts_up(records, row)
-    )
+def _is_data(records: Sequence[Record], row: int, request: Request) -> bool:
+    if not numbers_in(records[row]):
+        return False
+    return not (_known(records, row, request) or _counts_up(records, row))
 
-# %% ../../../nbs/data/files/05_headers.ipynb #9c2b0bdb
+# %% ../../../nbs/data/files/05_headers.ipynb #b629892e
+def _rows_above_data(
+    records: Sequence[Record], filled: list[int], request: Request
+) -> tuple[list[int], bool]:
+    """The full rows before the first row of data, and whether there is such a row."""
+    usual, named = median_low(filled[len(filled) // 2 :]), False
+    above: list[int] = []
+    for row in (row for row, n in enumerate(filled) if n >= min(usual, max(2, 0.6 * usual))):
+        settled = named and numbers_in(records[row]) and not _counts_up(records, row)
+        if _is_data(records, row, request) or (settled and filled[above[-1]] >= usual):
+            return above, True
+        above.append(row)
+        named = named or _known(records, row, request) > 0
+    return above, False
+
+
+def _is_units(names: Record, record: Record) -> bool:
+    ids = [cell for name, cell in zip(names, record, strict=False) if rank(name, "bag") is not None]
+    return bool(ids) and not "".join(ids).strip() and not numbers_in(record)
+
+# %% ../../../nbs/data/files/05_headers.ipynb #223df67f
 def find_header(records: Sequence[Record], request: Request) -> tuple[int, list[str] | None]:
     """Among the first rows that are not blank: where the data starts, and the column names."""
     filled = [sum(bool(cell.strip()) for cell in record) for record in records]
-    usual = median_low(filled[len(filled) // 2 :])
-    full = [row for row, n in enumerate(filled) if n >= min(usual, max(2, 0.6 * usual))]
-    data = next((row for row in full if not _is_header(records, row, request)), len(records))
-    above = [row for row in full if row < data]
-    named = [row for row in above if _names_a_role(records, row, request)]
+    above, has_data = _rows_above_data(records, filled, request)
+    titles = [n <= 1 and not numbers_in(record) for n, record in zip(filled, records, strict=True)]
+    first = [*titles, False].index(False) % len(records)
     if request.layout not in (None, "header") or not (above or request.layout):
-        titles = [n <= 1 and not numbers_in(r) for n, r in zip(filled, records, strict=True)]
-        start = above[0] + 1 if above and data < len(records) else [*titles, False].index(False)
+        start = above[-1] + 1 if above and has_data else first
         return _noted(start, start, request), None
-    header = max(named, key=lambda row: (filled[row], row)) if named else (above or full)[0]
-    if not named and len(above) > 1 and data < len(records):
-        header = above[-1]
-    names = [cell.strip() for cell in records[header]]
+    scores = {row: score for row in above if (score := _known(records, row, request))}
+    header = above[-1 if has_data else 0] if above else first
+    header = max(scores, key=lambda row: (scores[row], filled[row]), default=header)
+    names, start = [cell.strip() for cell in records[header]], header + 1
     if not request.layout and all(name.isdigit() or not name for name in names):
-        return _noted(header + 1, header + 1, request), None  # positions, as pandas writes them
-    return _noted(header + 1, header, request), names
+        return _noted(start, start, request), None  # positions, as pandas writes them
+    if has_data and start < len(records) and _is_units(names, records[start]):
+        request.notes.append("Skipped a row of units below the header.")
+        start += 1
+    return _noted(start, header, request), names
 
 
 def _noted(start: int, skipped: int, request: Request) -> int:

@@ -22,7 +22,7 @@ from .cells import objects
 from .request import FileError, damaged
 from .source import MAX_FEATURES, check_limit, check_unpacked
 
-# %% ../../../nbs/data/files/14_matfile.ipynb #a05e31e1
+# %% ../../../nbs/data/files/14_matfile.ipynb #463a2ff7
 @dataclass
 class _Budget:
     file_size: int
@@ -49,7 +49,7 @@ def _sparse(values: Array, rows: Array, starts: Array, n_rows: int, budget: _Bud
 
 
 def _strings(codes: Array) -> Array:
-    rows = codes.astype("<u4").reshape(len(codes), -1) if codes.size else []
+    rows: Any = codes.astype("<u4").reshape(len(codes), -1) if codes.size else []
     text = [row.tobytes().decode("utf-32-le", "surrogatepass") for row in rows]
     paired = [s.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace") for s in text]
     return np.array(paired, dtype=str)

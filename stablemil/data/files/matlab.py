@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_matlab']
 
-# %% ../../../nbs/data/files/15_matlab.ipynb #8da4ae45
+# %% ../../../nbs/data/files/15_matlab.ipynb #f0058302
 from collections import Counter
 from typing import Any
 
@@ -14,7 +14,7 @@ import pandas as pd
 from scipy import sparse
 
 from ..bags import Array
-from .cells import narrowed, objects
+from .cells import narrowed, objects, pick
 from .matfile import read_variables
 from .request import FileError, Request, quoted, some
 from .rows import Rows, compact, with_presence_labels
@@ -79,9 +79,10 @@ def _andrews(variables: dict[str, Any], request: Request) -> Rows:
         details["label"] = labels if len(labels) == len(bags) else labels[owners]
     return Rows(_features(features), details, _place)
 
-# %% ../../../nbs/data/files/15_matlab.ipynb #87cd8613
+# %% ../../../nbs/data/files/15_matlab.ipynb #b612ae48
 def _prtools_labels(dataset: dict[str, Any]) -> Array:
-    names, positions, current = dataset.get("lablist"), dataset.get("nlab"), 0
+    names: Any = dataset.get("lablist")
+    positions, current = dataset["nlab"], 0
     if _is_cell(names) and min(names.shape) > 1:
         chosen = _as_list(names[-1, 1], "the current label list").tolist()
         current = chosen[0] - 1 if len(chosen) == 1 and isinstance(chosen[0], int) else -1
@@ -91,7 +92,7 @@ def _prtools_labels(dataset: dict[str, Any]) -> Array:
     names, positions = _as_list(names, "lablist"), _as_list(positions, "nlab")
     if positions.dtype.kind != "i" or positions.max(initial=0) > len(names):
         raise FileError(f"nlab must hold positions in lablist, which has {len(names)} classes.")
-    return narrowed(objects([None, *names.tolist()])[positions.clip(0)])
+    return pick(names, positions.clip(0) - 1)
 
 
 def _prtools_bags(ident: Any) -> Any:
@@ -181,7 +182,7 @@ def _cell_array(cells: Array, request: Request) -> Rows:
     rows.empty = [name for name in range(1, len(cells) + 1) if name not in bags]
     return rows
 
-# %% ../../../nbs/data/files/15_matlab.ipynb #d014cf71
+# %% ../../../nbs/data/files/15_matlab.ipynb #7960cfd0
 def read_matlab(data: bytes, request: Request) -> tuple[Rows, str]:
     """The instances in a MAT-file, and the name of its layout."""
     variables = read_variables(data)
@@ -189,7 +190,7 @@ def read_matlab(data: bytes, request: Request) -> tuple[Rows, str]:
         variables = variables if "nlab" in inner else inner
     if {"features", "bag_ids"} <= variables.keys():
         return _andrews(variables, request), "MATLAB (Andrews)"
-    sets = {
+    sets: dict[str, Any] = {
         n: v for n, v in variables.items() if isinstance(v, dict) and {"data", "nlab"} <= v.keys()
     }
     sets |= {n: v for n, v in variables.items() if _is_cell(v) and v.size and _is_matrix(v.flat[0])}

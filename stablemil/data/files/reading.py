@@ -36,7 +36,7 @@ from .tables import Table, table_rows
 from .writing import FilePath
 from ..slide_files import SUFFIXES
 
-# %% ../../../nbs/data/files/18_reading.ipynb #8df5864b
+# %% ../../../nbs/data/files/18_reading.ipynb #73b39f98
 _OTHER_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an .xls or a protected workbook. Save it as .xlsx or CSV",
     b"\x89HDF": "an HDF5 file. A slide's file must end in .h5, and not be gzipped",
@@ -49,13 +49,13 @@ _OTHER_FORMATS = {
 }
 
 
-def _binary_table(data: bytes, request: Request) -> Table | None:
+def _binary_table(data: bytes, request: Request, for_labels: bool = False) -> Table | None:
     if data.startswith(b"PAR1") and b"\0" in data[:200]:
         return read_parquet(data)
     if data.startswith(b"PK\3\4"):
         if not any(name.startswith("xl/") for name in open_zip(data).namelist()):
             raise FileError("It is a zip archive, but neither xlsx nor written by write_bags.")
-        return read_workbook(data, request)
+        return read_workbook(data, request, for_labels)
     for start, what in _OTHER_FORMATS.items():
         if data.startswith(start):
             raise FileError(f"It is {what}.")
@@ -117,7 +117,7 @@ def _found(source: Path | pd.DataFrame, request: Request) -> tuple[Found, str]:
     del data
     return _grouped(rows, request), layout
 
-# %% ../../../nbs/data/files/18_reading.ipynb #f98ef4c7
+# %% ../../../nbs/data/files/18_reading.ipynb #fde3a2ad
 @contextmanager
 def _about(source: Any, otherwise: str) -> Iterator[None]:
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else otherwise
@@ -143,7 +143,7 @@ def _label_table(labels: Any, request: Request, own_sheet: bool) -> Table:
         )
     data = read_bytes(Path(labels).expanduser())
     request = replace(request, layout=None, sheet=request.sheet if own_sheet else None)
-    table = _binary_table(data, request)
+    table = _binary_table(data, request, for_labels=True)
     return read_delimited(as_utf8(data, request), request) if table is None else table
 
 # %% ../../../nbs/data/files/18_reading.ipynb #16a1fc19

@@ -32,7 +32,7 @@ def damaged(kind: str) -> Iterator[None]:
         reason = str(error).strip().partition("\n")[0][:200] or type(error).__name__
         raise FileError(f"It is damaged or cut short, or is not {kind} ({reason}).") from error
 
-# %% ../../../nbs/data/files/01_request.ipynb #c5597dba
+# %% ../../../nbs/data/files/01_request.ipynb #7f7400c1
 def option(name: str, value: Any = True) -> str:
     """An option as it is written in Python and on the command line."""
     flag = "--" + name.replace("_", "-")
@@ -60,7 +60,7 @@ def some(values: Iterable[Any], most: int = 5) -> str:
 
 def count(number: int, thing: str) -> str:
     """'1 bag' or '2 bags'."""
-    return f"{number:,} {thing}{'s' * (number != 1)}"
+    return f"{number:,} {thing}{'' if number == 1 else 's'}"
 
 # %% ../../../nbs/data/files/01_request.ipynb #3bad36b0
 LAYOUTS = ("header", "label-first", "label-second", "label-last", "c45", "spaced", "unlabelled")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Rows', 'compact', 'skip_empty', 'with_presence_labels', 'complete', 'Found', 'group']
 
-# %% ../../../nbs/data/files/04_rows.ipynb #16ef34a3
+# %% ../../../nbs/data/files/04_rows.ipynb #907bd73a
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ import pandas as pd
 from scipy import sparse
 
 from ..bags import Array, Bags
-from .cells import narrowed
+from .cells import narrowed, pick
 from stablemil.data.files.request import (
     FileError,
     Request,
@@ -27,7 +27,7 @@ from stablemil.data.files.request import (
     some,
 )
 
-# %% ../../../nbs/data/files/04_rows.ipynb #fcf76dd6
+# %% ../../../nbs/data/files/04_rows.ipynb #cce9f2bf
 @dataclass
 class Rows:
     """Instances in the order of their file."""
@@ -38,6 +38,7 @@ class Rows:
     feature_names: list[str] | None = None
     sources: dict[str, str] = field(default_factory=dict)  # the column behind each role
     empty: list[Any] = field(default_factory=list)  # bags that are listed but have no row
+    named: bool = True  # False if the names are only the columns' numbers
     cell: Callable[[int, int], Any] | None = None  # a feature as it was written
 
     def where(self, row: int) -> str:
@@ -75,7 +76,7 @@ def _blank_rows(rows: Rows, owners: Array) -> Array:
     written = rows.cell or (lambda row, column: None)
     return np.array([r for r in blank if not re.search(r"\w{4}|\d", written(r, 0) or "")], int)
 
-# %% ../../../nbs/data/files/04_rows.ipynb #4b89a330
+# %% ../../../nbs/data/files/04_rows.ipynb #58d45c9c
 def _check_numbers(rows: Rows, blank: Array) -> None:
     if sparse.issparse(rows.features):
         entries = rows.features.tocoo()
@@ -89,14 +90,14 @@ def _check_numbers(rows: Rows, blank: Array) -> None:
         written = rows.cell(row, column) if rows.cell else None
         value = "NaN" if np.isnan(rows.features[row, column]) else "infinity"
         found = value if written is None else quoted(written) if written else "an empty cell"
-        advice = f", or leave the column out with {role_option('ignore', name)}"
+        advice = f", or leave the column out with {role_option('ignore', name or '')}"
         raise FileError(
             f"{rows.where(row)} has {found} in "
             f"{f'column {quoted(name)}' if name else f'feature {column + 1}'}, where a finite "
             f"number is needed. Correct it{advice if name and rows.cell else ''}."
         )
 
-# %% ../../../nbs/data/files/04_rows.ipynb #6941e9d9
+# %% ../../../nbs/data/files/04_rows.ipynb #f74c59bc
 def _per_bag(rows: Rows, role: str, owners: Array, n_bags: int) -> Array:
     values = rows.details[role]
     codes, _ = pd.factorize(values)
@@ -110,10 +111,11 @@ def _per_bag(rows: Rows, role: str, owners: Array, n_bags: int) -> Array:
             f"Bag {quoted(rows.details['bag'][row])} has two {role}s: {quoted(values[other])} "
             f"({rows.place(other)}) and {quoted(values[row])} ({rows.place(row)}). If column "
             f"{quoted(name)} describes instances, pass {role_option(meant, name)}."
+            + f" For another order of columns, see {option('layout', 'label-last')}."
+            * (not rows.named)
         )
-    if (first < len(values)).all():
-        return narrowed(values[first])
-    return np.append(values.astype(object), None)[first]
+    has_value = first < len(values)
+    return pick(values[first[has_value]], np.where(has_value, has_value.cumsum() - 1, -1))
 
 # %% ../../../nbs/data/files/04_rows.ipynb #943e0206
 def with_presence_labels(rows: Rows, request: Request) -> Rows:
@@ -161,7 +163,7 @@ def _owners(rows: Rows) -> tuple[Array, Array]:
         raise FileError(f"There is no bag id at {rows.place(row)}. Every instance needs one.")
     return owners, ids
 
-# %% ../../../nbs/data/files/04_rows.ipynb #d681a18f
+# %% ../../../nbs/data/files/04_rows.ipynb #fae13e6b
 def group(rows: Rows, request: Request) -> Found:
     """Check the rows, and gather those of each bag."""
     owners, ids = _owners(rows)
@@ -176,6 +178,11 @@ def group(rows: Rows, request: Request) -> Found:
     order = order[~np.isin(order, blank)]
     in_order = len(order) == len(owners) and (np.diff(owners) >= 0).all()
     own = {role: values[order] for role, values in rows.details.items()}
+    own = {
+        role: values
+        for role, values in own.items()
+        if role in ("x", "y") or not pd.isna(values).all()
+    }
     bags = Bags.from_sizes(
         rows.features if in_order else rows.features[order],
         np.bincount(owners)[kept],
@@ -183,8 +190,10 @@ def group(rows: Rows, request: Request) -> Found:
         instance_ids=own.get("instance"),
         instance_labels=own.get("instance_label"),
         coords=np.column_stack([own["x"], own["y"]]) if "x" in own else None,
-        feature_names=rows.feature_names,
+        feature_names=rows.feature_names if rows.named else None,
     )
     roles = [role for role in ("label", "patient", "site") if role in own]
-    per_bag = {role: _per_bag(rows, role, owners, len(ids))[kept] for role in roles}
+    per_bag: dict[str, Array] = {
+        role: _per_bag(rows, role, owners, len(ids))[kept] for role in roles
+    }
     return Found(bags, per_bag, lambda bag: rows.where(order[bags.offsets[bag]]))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Match', 'as_key', 'near_miss', 'Sheet', 'read_sheet', 'join']
 
-# %% ../../../nbs/data/files/11_sheets.ipynb #ed67962b
+# %% ../../../nbs/data/files/11_sheets.ipynb #12cefe3f
 import re
 import unicodedata
 from collections.abc import Callable, Collection
@@ -17,7 +17,7 @@ import pandas as pd
 import pyarrow as pa
 
 from ..bags import Array
-from .cells import narrowed, objects
+from .cells import objects, pick
 from .headers import rank
 from .request import FileError, Request, count, option, quoted, some
 from .roles import ask, candidates, detail_roles
@@ -83,7 +83,7 @@ def _roles(table: Table, request: Request, match: Match) -> Roles:
         roles |= dict.fromkeys(best or free, "label")
     return {p: role for p, role in roles.items() if role in ("bag", "label", "patient", "site")}
 
-# %% ../../../nbs/data/files/11_sheets.ipynb #af82543f
+# %% ../../../nbs/data/files/11_sheets.ipynb #da1d2fb3
 @dataclass
 class Sheet:
     """What a file of labels says, for each id once."""
@@ -110,7 +110,7 @@ def _first_rows(table: Table, ids: Array, keys: list[Any], details: dict[str, Ar
 
 def read_sheet(table: Table, request: Request, match: Match) -> Sheet:
     """The ids, labels, patients and sites in a table with one row per bag."""
-    if table.has_header and not table.typed and match(table.names[0]):
+    if table.has_header and not table.typed and any(map(match, table.names[:2])):
         table = _with_header_as_row(table)
     roles = _roles(table, request, match)
     note_roles(table, roles, request, of=" of the labels")
@@ -123,18 +123,15 @@ def read_sheet(table: Table, request: Request, match: Match) -> Sheet:
     per_bag = {role: values[rows] for role, values in details.items()}
     return Sheet(ids[rows], [keys[r] for r in rows], per_bag, lambda i: table.place(rows[i]))
 
-# %% ../../../nbs/data/files/11_sheets.ipynb #9733050f
+# %% ../../../nbs/data/files/11_sheets.ipynb #1d2e04d0
 def join(found: Found, table: Table, request: Request) -> None:
     """Give the bags the labels, patients and sites that `table` lists for them."""
     keys = [as_key(name) for name in found.bags.ids]
     cells = {as_key(cell) for p in range(len(table.names[:20])) for cell in table.values(p)}
     if "patient" in found.per_bag and candidates(table, {}, "patient") and cells.isdisjoint(keys):
         keys = [as_key(name) for name in found.per_bag["patient"]]
-    sheet = read_sheet(
-        table,
-        request,
-        lambda cell, known=set(keys): as_key(cell) if as_key(cell) in known else None,
-    )
+    known = {key: key for key in keys}
+    sheet = read_sheet(table, request, lambda cell: known.get(as_key(cell)))
     listed = {key: row for row, key in enumerate(sheet.keys) if key}
     rows = np.array([listed.get(key, -1) for key in keys])
     if rows.min() < 0 and not (request.skip_missing and listed):
@@ -153,4 +150,4 @@ def join(found: Found, table: Table, request: Request) -> None:
     for role, values in sheet.per_bag.items():
         if role in found.per_bag:
             request.notes.append(f"The {role}s of the second file replace those of the first.")
-        found.per_bag[role] = narrowed(np.append(values.astype(object), None)[rows])
+        found.per_bag[role] = pick(values, rows)

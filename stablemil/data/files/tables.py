@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Roles', 'Table', 'given_roles', 'note_roles', 'table_rows']
 
-# %% ../../../nbs/data/files/06_tables.ipynb #fdb6e171
+# %% ../../../nbs/data/files/06_tables.ipynb #d0597dc4
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,9 +17,11 @@ from scipy import sparse
 
 from ..bags import Array
 from stablemil.data.files.cells import (
+    MISSING,
     Column,
     as_labels,
     as_names,
+    check_spelling,
     content,
     decimal_mark,
     first_ambiguous,
@@ -35,12 +37,13 @@ from stablemil.data.files.request import (
     count,
     option,
     quoted,
+    role_option,
     some,
 )
 from .rows import Rows, compact
 from .source import MAX_NUMBERS, check_limit
 
-# %% ../../../nbs/data/files/06_tables.ipynb #0743901a
+# %% ../../../nbs/data/files/06_tables.ipynb #28f51b7e
 @dataclass
 class Table:
     """Columns of equal length, before their roles are known."""
@@ -68,6 +71,8 @@ class Table:
         """One column, as ids or as labels."""
         names = as_names(self.cells(position), self.typed)
         written = is_text(self.cells(position)) and not self.typed
+        if written and role == "site":
+            check_spelling(pd.factorize(names)[1], role)
         return as_labels(names) if written and role.endswith("label") else names
 
     def codes(self, position: int) -> Array:
@@ -142,15 +147,15 @@ def _numbers(table: Table, positions: list[int], request: Request) -> dict[int, 
             request.notes.append("Numbers were read with a decimal comma.")
     return numbers
 
-# %% ../../../nbs/data/files/06_tables.ipynb #9115e4a8
-def _indicators(table: Table, position: int) -> tuple[Any, list[str]]:
+# %% ../../../nbs/data/files/06_tables.ipynb #5d12c37c
+def _indicators(table: Table, position: int, bags: Array) -> tuple[Any, list[str]]:
     name, categories = table.names[position], table.categories[position]
     cells = table.values(position)
     codes = pd.Index(categories, dtype=object).get_indexer(cells)
     for row in np.flatnonzero(codes < 0)[:1]:
         raise FileError(
-            f"Column {quoted(name)} has {quoted(cells[row] or '')} at {table.place(row)}, "
-            f"but its declared values are {some(categories)}."
+            f"Bag {quoted(bags[row])} ({table.place(row)}) has {quoted(cells[row] or '?')} in "
+            f"column {quoted(name)}, whose declared values are {some(categories)}."
         )
     ones = (np.ones(len(codes)), (np.arange(len(codes)), codes))
     block = sparse.csc_array(ones, shape=(len(codes), len(categories)))
@@ -189,7 +194,7 @@ def note_roles(table: Table, roles: Roles, request: Request, of: str = "") -> No
             title = _TITLES.get(role, f"the {role.replace('_', ' ')}")
             request.notes.append(f"{column} is {title}.")
 
-# %% ../../../nbs/data/files/06_tables.ipynb #bd6b5b10
+# %% ../../../nbs/data/files/06_tables.ipynb #59886bad
 def _check_features(table: Table, roles: Roles, used: list[int], request: Request) -> None:
     unused = sorted({p for p in range(len(table.names)) if p not in roles} - set(used))
     for position in sorted({p for p in roles if roles[p] in ("feature", "x", "y")} - set(used)):
@@ -197,6 +202,11 @@ def _check_features(table: Table, roles: Roles, used: list[int], request: Reques
     if unused:
         names = some([table.names[position] for position in unused], 12)
         request.skip(f"Left out {count(len(unused), 'column')} without numbers: {names}.")
+    if spare := [table.names[position] for position, role in roles.items() if role == "spare"]:
+        request.skip(
+            f"Left out {some(spare, 12)}, which may be an id or a label and not a measurement. "
+            f"To use such a column, pass {role_option('feature', spare[0])}."
+        )
     features = pd.Index([table.names[p] for p in used if roles.get(p, "feature") == "feature"])
     if features.has_duplicates:
         twin = features[features.duplicated()][0]
@@ -207,12 +217,22 @@ def _check_features(table: Table, roles: Roles, used: list[int], request: Reques
     if nominal := [table.names[p] for p in used if p in table.categories]:
         request.notes.append(f"Nominal columns became 0/1 features: {some(nominal)}.")
 
+# %% ../../../nbs/data/files/06_tables.ipynb #8edc9d0a
+def _coordinate(table: Table, position: int, numbers: Any) -> Array:
+    """Coordinates may be missing, but not garbled."""
+    values = numbers.toarray().ravel() if sparse.issparse(numbers) else numbers
+    for row in np.flatnonzero(np.isnan(values)).tolist():
+        if (cell := _written(table, position, row) or "").lower() not in MISSING:
+            name = quoted(table.names[position])
+            raise FileError(f"{quoted(cell)} ({table.place(row)}, column {name}) is not a number.")
+    return values
+
 
 def _written(table: Table, position: int, row: int) -> str | None:
     cell = table.cells(position)[int(row)].as_py()
     return cell.strip() if isinstance(cell, str) else None
 
-# %% ../../../nbs/data/files/06_tables.ipynb #acb128ae
+# %% ../../../nbs/data/files/06_tables.ipynb #db1d058f
 def table_rows(table: Table, roles: Roles, request: Request) -> Rows:
     """The instances of a table whose columns have these roles."""
     note_roles(table, roles, request)
@@ -220,18 +240,16 @@ def table_rows(table: Table, roles: Roles, request: Request) -> Rows:
     if ("x" in sources) != ("y" in sources):
         raise FileError("Coordinates need two columns, one with the role x and one with y.")
     wanted = [p for p in range(len(table.names)) if roles.get(p, "x") in ("feature", "x", "y")]
+    table.categories = {p: c for p, c in table.categories.items() if roles.get(p) not in ("x", "y")}
     numbers = _numbers(table, [p for p in wanted if p not in table.categories], request)
     used = [p for p in wanted if p in numbers or p in table.categories]
     _check_features(table, roles, used, request)
-    details = {
-        role: table.cells(p).to_numpy(False) if sparse.issparse(numbers.get(p)) else numbers.get(p)
-        for role, p in sources.items()
-    }
-    details |= {r: table.values(p, r) for r, p in sources.items() if details[r] is None}
+    details = {r: table.values(p, r) for r, p in sources.items() if r not in ("x", "y")}
+    details |= {r: _coordinate(table, p, numbers[p]) for r, p in sources.items() if r in ("x", "y")}
     blocks, names, origins = [], [], []
     for position in (p for p in used if roles.get(p, "feature") == "feature"):
         own = (numbers.get(position), [table.names[position].removeprefix("feature:")])
-        block, block_names = _indicators(table, position) if own[0] is None else own
+        block, block_names = _indicators(table, position, details["bag"]) if own[0] is None else own
         blocks.append(block)
         names += block_names
         origins += [position] * len(block_names)
@@ -241,5 +259,6 @@ def table_rows(table: Table, roles: Roles, request: Request) -> Rows:
         table.place,
         names,
         {role: table.names[position] for role, position in sources.items()},
+        named=table.has_header,
         cell=lambda row, column: _written(table, origins[column], row),
     )

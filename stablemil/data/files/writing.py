@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['FilePath', 'atomic', 'as_text', 'from_text', 'write_table']
 
-# %% ../../../nbs/data/files/00_writing.ipynb #4eb7040b
+# %% ../../../nbs/data/files/00_writing.ipynb #1247485c
+import csv
 import gzip
 import os
 import re
@@ -67,18 +68,21 @@ def from_text(cell: str) -> str:
     """The inverse of `as_text`."""
     return cell[1:] if cell.startswith("'") and as_text(cell[1:]) == cell else cell
 
-# %% ../../../nbs/data/files/00_writing.ipynb #0dcfb9fc
-def _protected(frame: pd.DataFrame) -> pd.DataFrame:
-    safe = frame.rename(columns=as_text)
+# %% ../../../nbs/data/files/00_writing.ipynb #8ab6ceef
+def _write_part(frame: pd.DataFrame, file: IO[str], sep: str, header: bool) -> None:
+    safe, texts = frame.rename(columns=as_text), set(map(str, frame.columns))
     for position, dtype in enumerate(safe.dtypes):
         if dtype.kind == "O":
             column = safe.iloc[:, position].astype(object)
-            changed = {cell: as_text(cell) for cell in column.unique() if isinstance(cell, str)}
-            if any(cell != text for cell, text in changed.items()):
-                safe.isetitem(position, [changed.get(cell, cell) for cell in column])
-    return safe
+            own = {cell for cell in column if isinstance(cell, str)}
+            if any(as_text(cell) != cell for cell in own):
+                safe.isetitem(position, column.map(as_text))
+            texts |= own
+    # Python before 3.13 leaves a carriage return unquoted, and what follows it starts a new row.
+    quoting = csv.QUOTE_NONNUMERIC if any("\r" in text for text in texts) else csv.QUOTE_MINIMAL
+    safe.to_csv(file, sep=sep, index=False, header=header, lineterminator="\n", quoting=quoting)
 
-
+# %% ../../../nbs/data/files/00_writing.ipynb #095a73a6
 def write_table(
     frame: pd.DataFrame | Iterable[pd.DataFrame], target: FilePath | IO[str], sep: str | None = None
 ) -> None:
@@ -91,8 +95,7 @@ def write_table(
     """
     if not isinstance(target, str | os.PathLike):
         for number, part in enumerate([frame] if isinstance(frame, pd.DataFrame) else frame):
-            options = {"index": False, "header": number == 0, "lineterminator": "\n"}
-            _protected(part).to_csv(target, sep=sep or ",", **options)
+            _write_part(part, target, sep or ",", header=number == 0)
         return
     name = Path(target).name.lower()
     opener: Any = gzip.open if name.endswith(".gz") else open
