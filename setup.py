@@ -8,9 +8,11 @@ from setuptools import setup
 parser = ConfigParser()
 parser.read_string(Path(__file__).with_name("settings.ini").read_text(encoding="utf-8"))
 settings = parser["DEFAULT"]
+extras = {name: settings[f"{name}_requirements"].split() for name in ("dask", "bench", "dev")}
+extras["dev"] += extras["dask"]
 
 setup(
     install_requires=settings["requirements"].split(),
-    extras_require={"dev": settings["dev_requirements"].split()},
+    extras_require=extras,
     entry_points={"console_scripts": settings["console_scripts"].split()},
 )

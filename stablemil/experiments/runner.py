@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['COLUMNS', 'Row', 'Plan', 'Method', 'Trial', 'Outcome', 'read_results', 'hardware', 'run_trials']
 
-# %% ../../nbs/experiments/01_runner.ipynb #a5df4e9d
+# %% ../../nbs/experiments/01_runner.ipynb #3c2201d6
 import json
 import os
 import platform
 import re
 import sys
 import time
+import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -23,10 +24,12 @@ import pandas as pd
 import torch
 from filelock import FileLock
 from joblib import Parallel, delayed, parallel_config
+from joblib.parallel import get_active_backend
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 from .. import __version__
+from ..core.parallel import task
 
 # %% ../../nbs/experiments/01_runner.ipynb #eb04b928
 @dataclass(frozen=True)
@@ -196,7 +199,36 @@ def _jobs(plan: Plan) -> Iterator[Any]:
         else:
             yield from (delayed(_run)(row, method, data) for row, method in runs)
 
-# %% ../../nbs/experiments/01_runner.ipynb #d6b003a9
+# %% ../../nbs/experiments/01_runner.ipynb #6ea4119b
+_last_built: dict[str, Any] = {}
+
+
+def _build_and_run(token: str, build: Callable[[], Any], row: Row, method: Method) -> Row | str:
+    with parallel_config("sequential"):  # or a method's own joblib calls would fan out
+        try:
+            if (data := _last_built.get(token)) is None:
+                _last_built.clear()
+                with _one_thread():
+                    data = _last_built[token] = build()
+        except Exception as error:
+            return _failure(row, error)
+        return _run(row | {"hardware": hardware()}, method, data)
+
+
+def _results(plan: Plan, jobs: int) -> Iterator[Row | str]:
+    options = {"n_jobs": jobs, "return_as": "generator_unordered", "batch_size": 1}
+    if jobs != 1 and type(get_active_backend()[0]).__name__ == "DaskDistributedBackend":
+        call = uuid.uuid4().hex
+        yield from Parallel(**options)(
+            task(_build_and_run, f"{call}-{number}", trial.build, row, method)
+            for number, (trial, runs) in enumerate(plan)
+            for row, method in runs
+        )
+    else:
+        with parallel_config("loky", inner_max_num_threads=1, max_nbytes=None):
+            yield from Parallel(**options)(_jobs(plan))
+
+# %% ../../nbs/experiments/01_runner.ipynb #6aa32528
 def run_trials(
     trials: Iterable[Trial],
     path: str | Path,
@@ -213,7 +245,8 @@ def run_trials(
     - `profile`: stored in each row.
     - `methods`: the names of the methods to run; by default all.
     - `rerun`: first delete those methods' rows. To resume a killed rerun, leave it out.
-    - `jobs`: the number of worker processes, or -1 for one per core.
+    - `jobs`: the number of worker processes, or -1 for one per core. Inside joblib's
+      `parallel_config("dask")`, any value but 1 uses the cluster.
     - `progress`: whether to show a bar on standard error.
     """
     path, plan, outcome = Path(path), _plan(trials, methods), Outcome()
@@ -228,14 +261,14 @@ def run_trials(
     bar = tqdm(
         desc=path.stem, total=total, initial=outcome.kept, mininterval=pause, disable=not progress
     )
-    with bar, parallel_config("loky", inner_max_num_threads=1, max_nbytes=None):
-        for result in Parallel(jobs, return_as="generator_unordered", batch_size=1)(_jobs(plan)):
+    with bar:
+        for result in _results(plan, jobs):
             if isinstance(result, str):
                 outcome.failures.append(result)
                 if progress:
                     bar.write(f"Failed: {result}", file=sys.stderr)
             else:
-                _append(path, result | stamp)
+                _append(path, stamp | result)
                 outcome.ran += 1
             bar.update()
     return outcome

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['StableMIL']
 
-# %% ../../nbs/stable/11_default.ipynb #704210f5
+# %% ../../nbs/stable/11_default.ipynb #c61e473b
 from functools import partial
 from typing import Any, Literal, Self
 
@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from ..core.estimator import Treatment
 from ..core.scaling import Scale
-from ..core.validation import BagsLike, check_per_bag
+from ..core.validation import BagsLike, check_per_bag, warn_user
 from ..data.bags import Array, Bags
 from .evidence import count_votes, evidence_table
 from .learning import SearchedClassifier
@@ -74,7 +74,14 @@ class _Explaining(_Scoring):
         untreated = self._log_odds(negatives) > 0
         return evidence_table(bags, scores, association, votes.astype(int), untreated, confidence)
 
-# %% ../../nbs/stable/11_default.ipynb #71feef8c
+# %% ../../nbs/stable/11_default.ipynb #d324caf4
+_MANY_ON_SLIDES = (
+    "Assuming that positive bags are mostly cause, as no single instance stands out clearly. That "
+    "model does not resist a site or a background. Set causes to 'many' to confirm this, or to "
+    "'few' if causes are a small part of a bag."
+)
+
+
 def _site_codes(bags: Bags, positive: Array, sites: ArrayLike | None) -> Array | None:
     if sites is None and (bags.sites is None or pd.isna(bags.sites).any()):
         return None
@@ -82,7 +89,7 @@ def _site_codes(bags: Bags, positive: Array, sites: ArrayLike | None) -> Array |
     warn_if_sites_predict(names, positive)
     return pd.factorize(names)[0]
 
-# %% ../../nbs/stable/11_default.ipynb #c643cf59
+# %% ../../nbs/stable/11_default.ipynb #6ea42b02
 class StableMIL(_Explaining):
     """Finds the instances that cause the label, and predicts from them alone.
 
@@ -127,4 +134,6 @@ class StableMIL(_Explaining):
             codes = _site_codes(bags, positive, sites)
             self._fit(bags, positive, codes)
             self._audit(bags, positive, codes)
+            if self.causes == "auto" and self.causes_ == "many" and np.median(bags.sizes) >= 100:
+                warn_user(_MANY_ON_SLIDES)
         return self

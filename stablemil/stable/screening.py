@@ -79,10 +79,10 @@ class WorkingSet:
         """(rows, screens): a label on each bag's best pick."""
         return np.stack([np.isin(self.rows, picks[:, 0]) for picks in self.picks], 1)
 
-# %% ../../nbs/stable/10d_screening.ipynb #a8d25eaf
-def draw_working_set(bags: Bags, share: int, rng: RandomState) -> WorkingSet:
-    """The random part: two fifths of the `share`, or the whole of a bag that is no larger."""
-    if bags.sizes.max() <= share:
-        return WorkingSet.whole(bags)
-    counts = np.where(bags.sizes <= share, bags.sizes, 2 * share // 5)
-    return WorkingSet(bags, random_rows(bags, counts, rng), bag_means(bags))
+# %% ../../nbs/stable/10d_screening.ipynb #1c0c4181
+def draw_working_set(
+    bags: Bags, share: int, count: int, means: Array, rng: RandomState
+) -> WorkingSet:
+    """The random part: `count` instances of each bag, or all of one that fits in its `share`."""
+    counts = np.where(bags.sizes <= share, bags.sizes, count)
+    return WorkingSet(bags, random_rows(bags, counts, rng), means)

@@ -1,0 +1,187 @@
+"""`StableMIL` on data that it does not hold at once: on disk, sparse, or beyond its working set."""
+
+import tracemalloc
+
+import h5py
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
+
+from stablemil import Bags, StableMIL, WeakSignalWarning, instance_effects, load
+from stablemil.data.slides import SlideBags
+
+
+def quick(**parameters):
+    usual = {"n_landmarks": 60, "n_starts": 4, "n_components": 10, "random_state": 0}
+    return StableMIL(**usual | parameters)
+
+
+def cohort(n_bags, size, seed, n_causes=3, distance=9, offsets=0.3):
+    """Causes lie along the feature of least variance, which the leading axes leave out."""
+    rng, y = np.random.default_rng(seed), np.arange(n_bags) % 2
+    x = rng.standard_normal((n_bags, size, 16), np.float32)
+    x[:, :, :10] += 3 * rng.standard_normal((n_bags, size, 1), np.float32)
+    x += offsets * rng.normal(size=(n_bags, 1, 16))
+    for bag in np.flatnonzero(y):
+        x[bag, rng.choice(size, n_causes, replace=False), -1] += distance
+    return x.astype(np.float16), y
+
+
+def on_disk(folder, x):
+    for number, features in enumerate(x):
+        with h5py.File(folder / f"{number:03}.h5", "w") as file:
+            file["features"] = features
+            file["coords"] = np.c_[np.arange(len(features)), np.full(len(features), number)]
+    return SlideBags(sorted(folder.glob("*.h5")))
+
+
+@pytest.fixture(scope="module")
+def screened(tmp_path_factory):
+    x, y = cohort(120, 600, 0)
+    slides = on_disk(tmp_path_factory.mktemp("slides"), x)
+    return quick().fit(slides, y), slides, y
+
+
+def test_five_causes_in_fifty_thousand_are_learned_and_found():
+    model = quick(n_components=5).fit(
+        *cohort(18, 50_000, 0, n_causes=5, distance=11)
+    )
+    x, y = cohort(10, 50_000, 1, n_causes=5, distance=11)
+    assert_array_equal(model.predict(x), y)
+    best = np.argsort(model.instance_scores(x[1:2])[0])[-5:]
+    assert set(best) == set(np.argsort(x[1, :, -1])[-5:])
+
+
+@pytest.mark.parametrize("size", [20, 340], ids=["held whole", "screened"])
+def test_storage_does_not_change_the_model(tmp_path, size):
+    x, y = cohort(120, size, 0)
+    x[np.abs(x) < 1] = 0
+    stores = Bags(x), on_disk(tmp_path, x), Bags([sparse.csr_array(b) for b in x.astype("f4")])
+    first, *others = (quick().fit(bags, y) for bags in stores)
+    assert first.screened_ == (size == 340)
+    for model, bags in zip(others, stores[1:], strict=True):
+        assert_allclose(model.decision_function(bags), first.decision_function(x), atol=0.05)
+        assert_allclose(first.decision_function(bags), first.decision_function(x), atol=1e-3)
+
+
+def test_a_screened_model_answers_consistently(screened, tmp_path):
+    model, slides, y = screened
+    some, negatives = slides[[3, 0]], slides[y == 0][:9]
+    table = model.explain(some, negatives)
+    assert_array_equal(
+        table[["bag", "x", "y"]].iloc[[1, -1]], np.array([("003", 1, 3), ("000", 599, 0)], "O")
+    )
+    assert table.bag[table.role == "cause"].tolist() == ["003"] * 3
+    assert_allclose(table.score, np.concatenate(model.instance_scores(some)), atol=1e-3)
+    assert_allclose(table.effect, instance_effects(model, some, negatives))
+    assert_array_equal(model.decision_function(some), model.decision_function(slides)[[3, 0]])
+    model.save(tmp_path / "model")
+    assert_array_equal(load(tmp_path / "model").predict_proba(some), model.predict_proba(some))
+
+
+def test_held_out_negatives_are_whole_bags(screened):
+    model, slides, y = screened
+    assert_array_equal(model.held_out_.sizes, slides.sizes[y == 0])
+    by_fold = [model._detector(*model.kernel_)(bag) for bag in slides[y == 0]]
+    judged = np.array([f[:, fold] for f, fold in zip(by_fold, model.held_out_folds_, strict=True)])
+    assert_allclose(model.held_out_.tops, judged.max(axis=1), atol=1e-4)
+    assert_allclose(model.held_out_.sums, judged.sum(axis=1), atol=1e-2)
+
+
+@pytest.mark.parametrize("size", [10, 300], ids=["small bags", "large bags"])
+def test_bags_beyond_the_budget_still_count_in_the_calibration(size):
+    def rare(n_bags, seed):
+        rng = np.random.default_rng(seed)
+        x, y = rng.normal(size=(n_bags, size, 3)), rng.random(n_bags) < 0.15
+        x[y, 0, 0] += 4
+        return x, y
+
+    model = quick(working_set=4000).fit(*rare(1000, 0))
+    x, y = rare(1500, 1)
+    chances = model.predict_proba(x)[:, 1]
+    assert len(model.out_of_fold_) == 1000 and chances.std() > 0.1
+    assert abs(chances.mean() - y.mean()) < 0.03
+
+
+def test_slide_offsets_and_some_rivals_do_not_mean_many_causes():
+    x, y = cohort(300, 150, 0, n_causes=5, distance=5, offsets=1)
+    model = quick().fit(x, y)
+    assert model.causes_ == "few" and 0.7 < model.score(x, y) < 0.99
+
+
+def test_slides_that_are_mostly_cause_are_pooled_by_their_mean_too():
+    rng, y = np.random.default_rng(0), np.arange(600) % 2
+    x = rng.normal(size=(600, 120, 8))
+    x[:, :, 1:] += rng.normal(size=(600, 1, 7))
+    x[y == 1, :100, 0] += 0.7
+    with pytest.warns(UserWarning, match="Assuming that positive bags are mostly cause"):
+        model = quick(working_set=15_000).fit(x[:300], y[:300])
+    assert model.screened_ and model.causes_ == "many"
+    assert model.score(x[300:], y[300:]) > 0.75
+
+
+def test_screening_noise_invents_no_signal():
+    x, y = cohort(60, 300, 0, distance=0)
+    with pytest.warns(WeakSignalWarning):
+        model = quick(working_set=3000).fit(x, y)
+    assert np.abs(model.predict_proba(cohort(100, 300, 1, distance=0)[0]) - 0.5).mean() < 0.1
+
+
+def test_bags_of_all_sizes_and_constant_features_are_screened():
+    x, y = cohort(120, 300, 0)
+    x[:, :, 3] = 7
+    bags = [bag[np.argsort(-bag[:, -1])[: (1, 2, 30, 300, 300)[i % 5]]] for i, bag in enumerate(x)]
+    assert quick(working_set=5000).fit(bags, y).score(bags, y) > 0.95
+
+
+def test_wide_sparse_bags_are_never_dense():
+    rng, y, n, width = np.random.default_rng(0), np.arange(120) % 2, 120 * 100, 20_000
+    words = rng.zipf(1.3, size=(120, 100, 8)) % (width - 4)
+    words[y == 1, :2, :4] = np.arange(width - 4, width)
+    counts = sparse.csr_array((np.ones(8 * n), (np.arange(n).repeat(8), words.ravel())), (n, width))
+    bags = Bags.from_sizes(counts, np.full(120, 100))
+    tracemalloc.start()
+    score = quick(working_set=6000, n_components=30).fit(bags, y).score(bags, y)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert score > 0.95 and peak < 8 * n * width / 10
+
+
+def test_several_classes_are_screened_and_explained():
+    x, _ = cohort(180, 300, 0, distance=0)
+    y = np.array(["normal", "a", "b"] * 60)
+    x[y == "a", 5, -1] += 10
+    x[y == "b", 5, -2] += 10
+    bags = Bags(x, instance_ids=np.arange(180 * 300) + 1000)
+    model = quick(pos_label=["a", "b"]).fit(bags, y)
+    causes = model.explain(bags[:3]).query("role == 'cause'")
+    assert causes[["instance", "class"]].to_numpy().tolist() == [[1305, "a"], [1605, "b"]]
+
+
+def test_sites_come_from_the_bags(task):
+    bags, y = task.train.bags, task.train.y
+    given = quick().fit(bags, y, sites=np.arange(60) % 3)
+    assert_array_equal(
+        quick().fit(Bags(bags, sites=np.arange(60) % 3), y).kernel_[2], given.kernel_[2]
+    )
+    assert quick().fit(Bags(bags, sites=[None, "a"] * 30), y).score(bags, y) > 0.8
+
+
+@pytest.mark.parametrize("working_set", [999, 0, 1.5, None])
+def test_a_useless_working_set_is_refused(task, working_set):
+    with pytest.raises(ValueError, match="working_set must be"):
+        quick(working_set=working_set).fit(task.train.bags, task.train.y)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+def test_the_gpu_screens_and_scores_as_the_cpu_does(screened):
+    _, slides, y = screened
+    cpu, gpu = (quick(device=device).fit(slides, y) for device in ("cpu", "cuda"))
+    assert (cpu.predict(slides) == gpu.predict(slides)).mean() > 0.97
+    expected, decisions = cpu.explain(slides[:4]), cpu.decision_function(slides)
+    cpu.set_params(device="cuda")
+    assert_allclose(cpu.decision_function(slides), decisions, atol=0.01)
+    columns = ["score", "association"]
+    assert_allclose(cpu.explain(slides[:4])[columns], expected[columns], atol=0.01)
