@@ -114,7 +114,8 @@ def test_fit_shows_what_it_assumed_and_equals_python(saved):
     for said in ("'patient'", "Using the 2 sites", "cause in 'cancer' bags", "takes 'normal' bags"):
         assert said in done.stderr
     model = load("model")
-    again = type(model)(**model.get_params()).fit(bags, y, sites=bags.sites)
+    with pytest.warns(stablemil.SiteWarning):
+        again = type(model)(**model.get_params()).fit(bags, y, sites=bags.sites)
     assert_allclose(model.decision_function(bags), again.decision_function(bags))
     guessed = run("fit cells.csv -o guessed -m mi-fv").stderr
     assert re.search(r"^Warning: Assuming that 'normal' .* Set --pos-label .*this.$", guessed, re.M)
@@ -237,6 +238,16 @@ def test_evaluate_keeps_patients_whole_and_leaves_sites_out(monkeypatch):
     for text, (_, own) in zip([by_folds, by_sites], runs.groupby("by"), strict=True):
         assert re.search(rf"MiFV +{own.accuracy[own.method == 'MiFV'].mean():.3f} ±", text)
         assert "MICS *" in text
+
+
+def test_evaluate_judges_instance_scores_where_the_causes_are_marked():
+    frame = cells()
+    frame.assign(instance_label=(frame["size"] > 4) * 1).to_csv("marked.csv", index=False)
+    command = "evaluate marked.csv -m MILES -m MiFV --by folds --folds 2 --pos-label cancer -o -"
+    done = run(command)
+    auc = table(done.stdout).groupby("method").instance_auc.mean()
+    assert auc["MILES"] > 0.9 and np.isnan(auc["MiFV"])
+    assert "instance AUC" in done.stderr
 
 
 def test_one_failing_method_does_not_cost_the_others():

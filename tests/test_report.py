@@ -14,7 +14,7 @@ from PIL import Image
 from scipy import sparse
 from sklearn.pipeline import make_pipeline
 
-from stablemil import Bags, StableMIL
+from stablemil import Bags, StableMIL, WeakSignalWarning
 from stablemil.baselines import MILES, MiFV
 from stablemil.data.slides import SlideBags
 from stablemil.evaluation import findings, plot_heatmap, write_report
@@ -86,6 +86,14 @@ def test_the_cards_name_the_cause_and_the_background(study, report):
     assert re.search(r"by site north [34]\d% south (0|<1|\d)%.*stain \d\.\d higher", along)
     assert "Reversed" not in text
     assert "Reversed" in report(model, bags, y=np.roll(y, 1)).text
+
+
+def test_a_model_of_noise_comes_with_a_caution(study, report):
+    model, bags, y = study
+    assert "may be noise" not in report(model, bags).text
+    noise = np.random.default_rng(0).normal(size=(40, 24, 3))
+    with pytest.warns(WeakSignalWarning):
+        assert "may be noise" in report(fitted(noise, y, "tumour"), noise).text
 
 
 def test_the_maps_put_the_cause_where_it_is(study, report):

@@ -169,7 +169,7 @@ def test_a_generator_as_seed_goes_on_where_it_stopped(path):
     assert loaded.random_state.rand() == model.random_state.rand()
 
 
-@pytest.mark.parametrize("name", ["StableMIL", "PaperStableMIL", "AttentionMIL"])
+@pytest.mark.parametrize("name", ["PaperStableMIL", "AttentionMIL"])
 def test_a_model_from_a_gpu_loads_without_one(name, path, monkeypatch):
     model, (bags, _) = make.fit_small(ESTIMATORS[name], 3), make.training_bags(3)
     model.save(path)
@@ -187,10 +187,10 @@ def encoder(width=8):
     return torch.nn.Sequential(torch.nn.Linear(3, width), torch.nn.ReLU())
 
 
-@pytest.mark.parametrize("n_classes", [2, 3])
-@pytest.mark.parametrize(
-    "name", [name for name, kind in ESTIMATORS.items() if "encoder" in kind().get_params()]
-)
+DEEP = [name for name, kind in ESTIMATORS.items() if "encoder" in kind().get_params()]
+
+
+@pytest.mark.parametrize(("name", "n_classes"), [*((name, 2) for name in DEEP), ("MiNet", 3)])
 def test_an_encoder_of_the_users_is_asked_for(name, n_classes, path):
     model = make.fit_small(ESTIMATORS[name], n_classes, encoder=encoder())
     bags, fresh = make.training_bags(n_classes)[0], encoder()

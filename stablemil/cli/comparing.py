@@ -26,7 +26,7 @@ from stablemil.cli.methods import (
 )
 from .reading import File, Flags, read_labelled, reads_bags
 
-# %% ../../nbs/cli/05_comparing.ipynb #bfddb65e
+# %% ../../nbs/cli/05_comparing.ipynb #055c8360
 class Protocol(StrEnum):
     auto = "auto"
     folds = "folds"
@@ -50,8 +50,11 @@ def _protocols(asked: Protocol, bags: Any, y: Any, folds: int) -> dict[Protocol,
     problem = _why_not_by_site(bags, y)
     if asked == Protocol.sites and problem:
         raise ValueError(f"No site can be left out: {problem}.")
-    if asked == Protocol.auto and problem and bags.sites is not None:
-        say(f"Warning: No site can be left out: {problem}.")
+    if asked == Protocol.auto and bags.sites is not None:
+        if not problem and (n_sites := len(set(bags.sites.tolist()))) > 20:
+            problem = f"there are {n_sites} of them, so that takes long; ask with --by sites"
+        if problem:
+            say(f"Warning: No site is left out: {problem}.")
     chosen, grouped = {}, ", grouped by patient" * (bags.patients is not None)
     if asked != Protocol.sites:
         rarest, n = min(Counter(y.tolist()).items(), key=lambda pair: pair[1])
@@ -65,12 +68,20 @@ def _protocols(asked: Protocol, bags: Any, y: Any, folds: int) -> dict[Protocol,
         chosen[Protocol.sites] = f"Leaving one site out{grouped}"
     return chosen
 
-# %% ../../nbs/cli/05_comparing.ipynb #6f63706f
+# %% ../../nbs/cli/05_comparing.ipynb #203be2e9
+def _marked_causes(bags: Any, y: Any, model: Any) -> list[Any] | None:
+    marks = bags.instance_labels
+    if marks is None or len(set(y.tolist())) > 2 or model.pos_label in (0, -1):
+        return None
+    return bags.split(marks == 1) if set(marks.tolist()) in ({0, 1}, {-1, 1}) else None
+
+
 def _run(protocol: Protocol, methods: dict[str, Any], reading: Any, **options: Any) -> Any:
     from stablemil.evaluation import cross_validate_bags, leave_one_site_out
 
     bags, n_folds = reading.bags, options.pop("n_folds")
     options |= {"groups": bags.patients, "sites": bags.sites}
+    options["instance_labels"] = _marked_causes(bags, reading.y, *methods.values())
     if protocol == Protocol.sites:
         runs = leave_one_site_out(methods, bags, reading.y, **options)
     else:

@@ -33,13 +33,14 @@ def count(number: int, thing: str) -> str:
     """'1 bag' or '2 bags'."""
     return f"{number:,} {thing}{'s' * (number != 1)}"
 
-# %% ../../nbs/cli/00_console.ipynb #dcc9691c
+# %% ../../nbs/cli/00_console.ipynb #bc39eacc
 @contextmanager
 def _plain_warnings() -> Iterator[None]:
     seen: set[str] = set()
 
     def show(message: Warning | str, *_: Any, **__: Any) -> None:
-        if (gist := re.sub(r"\d+\.\d+|\d+%", "", str(message))) not in seen:
+        gist = re.sub(r"\d+\.\d+|\d+%|site '.*?'", "", str(message))
+        if gist not in seen:
             seen.add(gist)
             say(f"Warning: {message}")
 
@@ -59,14 +60,14 @@ def describe_error(error: BaseException) -> str:
         return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
     return " ".join([str(error), *getattr(error, "__notes__", [])])
 
-# %% ../../nbs/cli/00_console.ipynb #bcc4f532
+# %% ../../nbs/cli/00_console.ipynb #c6ef5fa2
 MISTAKES = (ValueError, OSError, MemoryError, ModuleNotFoundError)
 
 
 def _drop_stdout() -> None:
     """Otherwise Python tries again to write what is left as it exits, and complains."""
     if sys.stdout is sys.__stdout__:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
 @contextmanager

@@ -23,9 +23,9 @@ def tally(values: list[Any], most: int = 8) -> str:
     shown = [f"{name}: {n:,} ({n / len(values):.0%})" for name, n in counts[:most]]
     return ", ".join(shown) + (f", and {len(counts) - most:,} more" if counts[most:] else "")
 
-# %% ../../nbs/cli/03_describing.ipynb #9aaf76d9
+# %% ../../nbs/cli/03_describing.ipynb #9caeb15d
 def _features(bags: Any) -> str:
-    text, names = " x ".join(f"{n:,}" for n in bags.instance_shape), bags.feature_names or ()
+    text, names = " x ".join(f"{n:,}" for n in bags.instance_shape), list(bags.feature_names or ())
     text += ", sparse" * bags.is_sparse + ", read from disk when needed" * (not bags.in_memory)
     listed = [*names[:6], "...", names[-1]] if len(names) > 8 else names
     return f"{text} ({', '.join(map(str, listed))})" if names else text

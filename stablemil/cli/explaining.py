@@ -55,14 +55,14 @@ def destinations(
             raise typer.BadParameter("the table goes to the same file", param_hint="--report")
     return not only_report, output, report
 
-# %% ../../nbs/cli/06_explaining.ipynb #ce84fc67
-def _finish(tables: Iterator[Any], found: Any, path: Path | None, title: str) -> None:
+# %% ../../nbs/cli/06_explaining.ipynb #45856d41
+def _finish(tables: Iterator[Any], found: Any, path: Path | None, *heading: Any) -> None:
     from stablemil.evaluation.report import write_page
 
     if path is not None:
         for _ in tables:
             pass
-        write_page(found, path, title, [describe_classes(found.model)])
+        write_page(found, path, *heading)
         say(f"Wrote the report to {path}")
 
 
@@ -73,7 +73,7 @@ Top = Annotated[
     int | None, typer.Option(min=1, help="Keep only this many rows per bag, highest score first.")
 ]
 
-# %% ../../nbs/cli/06_explaining.ipynb #bab88ef5
+# %% ../../nbs/cli/06_explaining.ipynb #7e402b25
 @reads_bags
 def explain(
     model_file: ModelFile,
@@ -100,13 +100,14 @@ def explain(
     check_explains(model := load(model_file, device=device))
     reading = read(file, flags, model)
     bags = check_bags(reading.bags, model)
-    say(f"Explaining {count(len(bags), 'bag')}...")
+    say(f"{describe_classes(model)} Explaining {count(len(bags), 'bag')}...")
     found = report and Findings(model, bags, known_labels(reading.y, model), MAX_BAGS)
-    tables, title = _tables(model, bags, found, top), f"Evidence report: {file.resolve().name}"
+    tables = _tables(model, bags, found, top)
+    heading = f"Evidence report: {file.resolve().name}", reading.skipped
     try:
         if wants_table:
             write_result(tables, output, "the table of instances")
     except BrokenPipeError:
-        _finish(tables, found, report, title)
+        _finish(tables, found, report, *heading)
         raise
-    _finish(tables, found, report, title)
+    _finish(tables, found, report, *heading)

@@ -100,7 +100,7 @@ def prediction_table(model: Any, bags: Any, labels: list[Any] | None) -> Any:
     known = {"label": labels, "patient": bags.patients, "site": bags.sites}
     return pd.DataFrame(columns | {name: v for name, v in known.items() if v is not None})
 
-# %% ../../nbs/cli/04_fitting.ipynb #7a18bd4b
+# %% ../../nbs/cli/04_fitting.ipynb #ee85bff9
 TableOutput = Annotated[
     Path | None,
     typer.Option("--output", "-o", help="A .csv or .tsv file. By default, standard output."),
@@ -116,9 +116,9 @@ def predict(
     output: TableOutput = None,
     device: LoadDevice = None,
 ) -> None:
-    """Write one row per bag, with its predicted class and the probabilities.
+    """Predict the class of each bag, one row per bag.
 
-    Columns are matched by name. Labels are not needed.
+    Each class's probability is given too. Columns are matched by name. Labels are not needed.
     """
     output = table_path(output, [model_file, file, flags.labels])
     from stablemil import load

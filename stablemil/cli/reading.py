@@ -6,8 +6,9 @@
 __all__ = ['FILE_HELP', 'File', 'ModelFile', 'Flags', 'reads_bags', 'read_quietly', 'read', 'read_labelled', 'match_label',
            'known_labels']
 
-# %% ../../nbs/cli/01_reading.ipynb #d8ffd2a9
+# %% ../../nbs/cli/01_reading.ipynb #a77eeb18
 import inspect
+import re
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -84,7 +85,14 @@ def reads_bags(command: Callable[..., None]) -> Callable[..., None]:
     with_flags.__annotations__ = {each.name: each.annotation for each in parameters}
     return with_flags
 
-# %% ../../nbs/cli/01_reading.ipynb #3b9e6499
+# %% ../../nbs/cli/01_reading.ipynb #64850130
+def _condensed(notes: list[str]) -> list[str]:
+    """The notes, with those on single columns joined into one."""
+    roles = {note: re.fullmatch(r"Column (.+ is the [\w ]+)\.", note) for note in notes}
+    joined = ", ".join(match[1] for match in roles.values() if match)
+    return [f"Column {joined}."] * bool(joined) + [note for note in roles if not roles[note]]
+
+
 def read_quietly(file: Path, options: dict[str, Any]) -> tuple[Any, list[str]]:
     """The `Reading`, and its warnings, which are taken out of its notes."""
     from stablemil.data.files import read_file
@@ -92,7 +100,7 @@ def read_quietly(file: Path, options: dict[str, Any]) -> tuple[Any, list[str]]:
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
         reading = read_file(file, **options)
     warned = [str(each.message) for each in caught]
-    reading.notes[:] = [note for note in reading.notes if not any(note in w for w in warned)]
+    reading.notes[:] = _condensed([n for n in reading.notes if not any(n in w for w in warned)])
     return reading, warned
 
 
@@ -103,7 +111,7 @@ def read(file: Path, flags: Flags, model: Any = None) -> Any:
     reading, warned = _read_for(model, file, options) if model else read_quietly(file, options)
     bags = reading.bags
     sizes = f"{count(len(bags), 'bag')} with {count(bags.n_instances, 'instance')}"
-    say(f"Read {sizes} of {count(bags.n_features, 'feature')} ({reading.layout}).")
+    say(f"Read {sizes} of {count(bags.n_features, 'feature')}. Layout: {reading.layout}.")
     for line in [*(f"Note: {note}" for note in reading.notes), *(f"Warning: {w}" for w in warned)]:
         say(line)
     return reading
@@ -118,7 +126,7 @@ def read_labelled(file: Path, flags: Flags) -> Any:
         )
     return reading
 
-# %% ../../nbs/cli/01_reading.ipynb #2a6c957f
+# %% ../../nbs/cli/01_reading.ipynb #975845a9
 def _read_despite_gaps(file: Path, **options: Any) -> Any:
     from stablemil.data.files import Reading
     from stablemil.data.files.reading import _finished, _labelled
@@ -130,7 +138,8 @@ def _read_despite_gaps(file: Path, **options: Any) -> Any:
         if any(value is None or value != value for value in values.tolist()):
             del found.per_bag[role]
             request.notes.append(f"Some bags have no {role}, so none is shown.")
-    return Reading(*_finished(found, request), layout, request.notes), []
+    bags, y = _finished(found, request)
+    return Reading(bags, y, layout, _condensed(request.notes), request.skipped), []
 
 
 def _read_for(model: Any, file: Path, options: dict[str, Any]) -> tuple[Any, list[str]]:

@@ -13,7 +13,7 @@ import typer
 
 from .console import check_output
 
-# %% ../../nbs/cli/07_studies.ipynb #07d91ae9
+# %% ../../nbs/cli/07_studies.ipynb #05d80ac9
 def demo(
     digit: Annotated[int, typer.Option(min=0, max=9, help="The digit that causes the label.")] = 7,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Seeds the bags and models.")] = 0,
@@ -21,7 +21,10 @@ def demo(
         Path, typer.Option("--output", "-o", dir_okay=False, help="Where to save the picture.")
     ] = Path("stablemil-demo.png"),
 ) -> None:
-    """Compare four methods on bags of digits whose background reverses at test time."""
+    """Watch four methods meet a shift, with no download.
+
+    They learn from bags of digits, whose background reverses at test time.
+    """
     check_output(output, [])
     typer.echo("Loading libraries...", err=True)
     from stablemil.data.files.writing import atomic

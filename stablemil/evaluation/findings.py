@@ -155,8 +155,8 @@ class Concept:
         ranked = sorted([*self.examples[kind], (strength, instance)], key=lambda pair: -pair[0])
         self.examples[kind] = ranked[:N_EXAMPLES]
 
-# %% ../../nbs/evaluation/08_findings.ipynb #333aedb5
-PIXELS, MAX_SIDE = 12_000_000, 400
+# %% ../../nbs/evaluation/08_findings.ipynb #83f9ea98
+PIXELS, MAX_SIDE = 12_000_000, 280  # a browser that shrinks a map would drop pixels
 
 
 def _label_codes(y: ArrayLike, bags: Bags, classes: list[Any]) -> Array:

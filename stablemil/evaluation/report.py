@@ -58,12 +58,12 @@ def _heat_picture(heat: Array, low: float, high: float) -> str:
     levels = np.round((_LEVELS - 1) * ((heat - low) / (high - low)).clip(0, 1))
     return _indexed(np.nan_to_num(levels, nan=_LEVELS), HEAT(np.linspace(0, 1, _LEVELS)))
 
-# %% ../../nbs/evaluation/06_report.ipynb #cbf37f5c
+# %% ../../nbs/evaluation/06_report.ipynb #09113d84
 def heat_range(concept: Concept, called: Array, log_odds: bool) -> tuple[float, float]:
     """The scores at the two ends of the colour scale."""
     low = float(np.median(concept.medians))
     if log_odds:
-        return min(low, -3), -min(low, -3) / 3
+        return min(low, -1), -min(low, -1) / 3
     high = np.median(concept.tops[called]) if called.any() else 2 * concept.tops.max() - low
     return low, float(high if high > low else low + 1)
 
@@ -134,12 +134,12 @@ def _group_view(found: Findings, number: int, kind: int, images: dict[int, str])
         "examples": [_instance_view(each, bags, images) for _, each in concept.examples[kind]],
     }
 
-# %% ../../nbs/evaluation/06_report.ipynb #b236b9d8
+# %% ../../nbs/evaluation/06_report.ipynb #2f32c695
 def _rings(closeup: Closeup, marked: list[bool]) -> list[dict[str, Any]]:
     """Where the listed instances are. A ring that would touch a better one is left out."""
     assert closeup.extent is not None
     left, right, bottom, top = closeup.extent
-    rings, taken, near = [], list[Array](), max(right - left, bottom - top) / 14
+    rings, taken, near = [], list[Array](), max(right - left, bottom - top) / 8
     for rank, (each, is_marked) in enumerate(zip(closeup.tops, marked, strict=True), 1):
         if is_marked and each.xy is not None and all(np.hypot(*each.xy - p) > near for p in taken):
             x, y = 100 * (each.xy - (left, top)) / (right - left, bottom - top)
@@ -152,7 +152,7 @@ def _maps_view(found: Findings, owner: int, scale: tuple[float, float]) -> dict[
     closeup = found.closeups[owner]
     if closeup.heat is None or closeup.kinds is None:
         return {"heat": None}
-    is_high = [each.values["score"] > np.mean(scale) for each in closeup.tops]
+    is_high = [each.values["score"] > sum(scale) / 2 for each in closeup.tops]
     marked = [each.kind == "cause" for each in closeup.tops] if found.causal else is_high
     return {
         "heat": _heat_picture(closeup.heat, *scale),
@@ -213,7 +213,17 @@ def _views(found: Findings) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]
         for owner in found.shown
     ]
 
-# %% ../../nbs/evaluation/06_report.ipynb #b2b1ce97
+# %% ../../nbs/evaluation/06_report.ipynb #bb5e53d1
+def _cautions(found: Findings) -> list[str]:
+    """A reader of the report never saw the warnings of the fit."""
+    return [
+        f"The evidence for {_class_name(each.name)} was weak on training bags that were held out, "
+        "so its likely causes may be noise."
+        for each in found.concepts
+        if getattr(found.model.for_class(each.name), "trust_", 1) < 0.3
+    ]
+
+
 def write_page(
     found: Findings, path: str | os.PathLike[str], title: str, notes: Iterable[str]
 ) -> None:
@@ -224,7 +234,7 @@ def write_page(
     page = page_template().render(
         dict(zip(("whole", "wholes", "part", "parts"), words.split(), strict=True)),
         title=title,
-        notes=list(notes),
+        notes=[*_cautions(found), *notes],
         method=f"Method: {type(found.model).__name__}",
         version=stablemil.__version__,
         ramp=[to_hex(colour) for colour in HEAT(np.linspace(0, 1, 7))],

@@ -141,7 +141,7 @@ search.parentElement.hidden = false;
 filter();
 """
 
-# %% ../../nbs/evaluation/09_template.ipynb #19b6d22c
+# %% ../../nbs/evaluation/09_template.ipynb #18d3b51a
 _GROUP = """
 {% macro bar(share) %}
 <span class="bar"><i style="width:{{ '%.1f' % (100 * share) }}%"></i></span>
@@ -152,7 +152,7 @@ _GROUP = """
 <h3>{{ {"cause": "Likely causes of " ~ name if causal else "Top " ~ parts ~ " for " ~ name,
   "along": "Background that goes with " ~ name,
   "against": "Background that goes with " ~ rest}[group.kind] }}</h3>
-{% if not group.count %}<p class="quiet">None in these {{ wholes }}.</p>{% else %}
+{% if not group.count %}<p class="quiet">None was found in these {{ wholes }}.</p>{% else %}
 <p class="quiet">{{ group.count | counted(part, parts) }}
 {%- if not causal %}: the highest-scoring one of each {{ whole }} called {{ name }}{% endif %}</p>
 {% for side, share in [(name, group.inside), (rest, group.outside)] if share is not none %}

@@ -53,6 +53,8 @@ if __name__ == "__main__":
     for file, (name, n_classes) in MODELS.items():
         if not (path := FOLDER / f"{file}.stablemil").exists():
             model = fit_small(_class_named(name), n_classes)
+            for weights in model.network_.parameters() if hasattr(model, "network_") else ():
+                weights.data.mul_(32).round_().div_(32)  # git stores such weights compactly
             bags = [(bag + 0.25).round(2).tolist() for bag in training_bags(n_classes)[0][:4]]
             expected = {"bags": bags, **outputs(model, bags)}
             path.with_suffix(".json").write_text(json.dumps(expected) + "\n")
