@@ -775,6 +775,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                           'stablemil/data/files/frames.py'),
                                              'stablemil.data.files.frames._choose': ( 'data/files/frames.html#_choose',
                                                                                       'stablemil/data/files/frames.py'),
+                                             'stablemil.data.files.frames._decoded_size': ( 'data/files/frames.html#_decoded_size',
+                                                                                            'stablemil/data/files/frames.py'),
                                              'stablemil.data.files.frames._from_series': ( 'data/files/frames.html#_from_series',
                                                                                            'stablemil/data/files/frames.py'),
                                              'stablemil.data.files.frames._records': ( 'data/files/frames.html#_records',

@@ -274,6 +274,8 @@ def test_one_failing_method_does_not_cost_the_others():
         ("fit bare.csv --labels cells.csv -o cells.csv", 2, "among the inputs"),
         ("fit cells.csv -o nowhere/m", 2, "no folder nowhere"),
         ("fit cells.csv -o .", 2, "is a folder"),
+        ("fit cells.csv -o -", 2, "name of a file"),
+        ("fit cells.csv -o model --pos-label cancer --pos-label normal", 2, "only one"),
         ("fit cells.csv -o model -m forest", 2, "none of StableMIL"),
         ("fit cells.csv -o model --set depth=3", 2, "StableMIL has causes='auto'"),
         ("fit cells.csv -o model --set causes", 2, "NAME=VALUE"),

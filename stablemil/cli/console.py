@@ -91,7 +91,7 @@ def console() -> Iterator[None]:
             _drop_stdout()
         raise typer.Exit(1) from None
 
-# %% ../../nbs/cli/00_console.ipynb #afdd6d0d
+# %% ../../nbs/cli/00_console.ipynb #6e9ea5d4
 _READ_FROM_FOLDERS = (".h5", ".hdf5", ".pt", ".pth", ".npy", ".csv", ".tsv", ".xlsx", ".gz")
 
 
@@ -105,8 +105,8 @@ def _is_input(path: Path, source: Path) -> bool:
 def check_output(path: Path, inputs: Iterable[Path | None], flag: str = "--output") -> None:
     """Refuse a path that cannot be written, or that would replace one of the `inputs`."""
     problem, path = None, path.expanduser()
-    if path.is_dir():
-        problem = f"{path} is a folder; give the name of a file"
+    if path.is_dir() or str(path) == "-":
+        problem = f"{path} is a folder or a stream; give the name of a file"
     elif not path.parent.is_dir():
         problem = f"there is no folder {path.parent}"
     elif any(source is not None and _is_input(path, source) for source in inputs):

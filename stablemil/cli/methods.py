@@ -105,7 +105,7 @@ def blaming(settings: list[str] | None) -> Iterator[None]:
             raise
         raise ValueError(f"{error}. Check the values in --set {' '.join(settings)}.") from error
 
-# %% ../../nbs/cli/02_methods.ipynb #38353ab9
+# %% ../../nbs/cli/02_methods.ipynb #2f2d362b
 def set_pos_label(models: dict[str, Any], given: list[str] | None, y: Any) -> None:
     """Give each model the classes that `--pos-label` names."""
     classes = list(dict.fromkeys(y.tolist()))
@@ -113,7 +113,9 @@ def set_pos_label(models: dict[str, Any], given: list[str] | None, y: Any) -> No
     for text in (text for text, name in named.items() if name is None):
         problem = f"{text!r} is none of the labels, which include {classes[:10]}"
         raise typer.BadParameter(problem, param_hint="--pos-label")
-    chosen = list(named.values())
+    chosen = list(dict.fromkeys(named.values()))
+    if len(chosen) == len(classes) == 2:
+        raise typer.BadParameter("of two classes, only one can be named", param_hint="--pos-label")
     for model in models.values() if chosen else ():
         model.set_params(pos_label=chosen if chosen[1:] else chosen[0])
 
