@@ -101,6 +101,12 @@ def test_packed_bags_are_right_or_refused(folder, packed, cuts):
         assert np.array_equal(reading.y, Y)
 
 
+def test_a_damaged_parquet_footer_does_not_end_the_process(folder):
+    optional, unknown = b"%\x02\x18\x01c", b"%\n\x18\x01c"  # how the schema says column c repeats
+    assert optional in SAMPLES["long.parquet"]
+    read_or_refuse(write(folder, SAMPLES["long.parquet"].replace(optional, unknown)))
+
+
 def test_a_newer_packed_file_is_refused(folder, packed):
     newer = {"bags.json": lambda old: old.replace(b'"version": 1', b'"version": 2')}
     with pytest.raises(FileError, match=r"version 2 .* Upgrade"):
@@ -165,7 +171,7 @@ def oversized(packed):
         "bomb.csv.gz": gzip.compress(b"a,1,0\n" * 10**6) * 1000,
         "bomb.xlsx": sheet(b" " * 10**8),
         "columns.xlsx": sheet(
-            b"".join(b'<row r="%d"><c r="XFD%d"/></row>' % (r, r) for r in range(7, 9999))
+            b"".join(b'<row r="%d"><c r="XFD%d"/></row>' % (r, r) for r in range(7, 1999))
         ),
         "rows.xlsx": sheet(b'<row r="1000000000000"/>'),
         "cells.mat": reshaped(sample.CELLS, 2**31 - 1, 3),

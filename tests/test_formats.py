@@ -103,6 +103,12 @@ def test_arff_with_several_labels_or_none(read):
     assert (unlabelled.y, unlabelled.bags.n_features) == (None, 3)
 
 
+def test_a_class_inside_an_arff_bag_is_no_feature(read):
+    text = sample.RELATIONAL.replace("c numeric", "label {0,37,38,40,42}")
+    bags = read(text).bags
+    assert (bags.feature_names, bags.instance_labels.tolist()) == (("a", "b"), X[:, 2].tolist())
+
+
 def test_keel_uses_only_its_inputs(read):
     text = sample.KEEL.replace("a, b, c", "a, c") + lines("{bag},{x},{y}")
     assert read(text).bags.feature_names == ("a", "c")

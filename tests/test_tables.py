@@ -1,7 +1,10 @@
 """Tables as people save them, and the role of each column."""
 
+import bz2
 import csv
 import io
+import lzma
+import os
 import re
 import subprocess
 import sys
@@ -142,6 +145,7 @@ def test_a_cell_that_is_no_number_is_located(read, cell):
         ("patient,image,f\np,i,1\np,j,2", "could be the bag"),
         ("bag,patch_x,patch_y,f\na,1,2,1\na,oops,2,2", "'oops' (line 3, column 'patch_x')"),
         ("id,thing,f\n1,m,1\n2,m,2", "'id' differs in every row"),
+        ("bag,label,f\na,1,1,2\nb,0,2,4", "Line 2, in bag 'a', has 4 cells"),
         ("bag,label\na,1", "no column of features"),
         (HEADER, "no rows of data"),
         (" \n", "It is empty"),
@@ -308,6 +312,26 @@ def test_headerless_tables_are_not_guessed_at(read):
         read(constant.replace("0,2,3.5", "1,2,3.5") + "1,3,1,1,1,0\n")
 
 
+@pytest.mark.parametrize(
+    ("text", "labels"),
+    [
+        ("1,a,1,2\n1,a,3,4\n0,b,5,6", [1, 0]),
+        ("a,1,2,1\na,3,4,1\nb,5,6,0", [1, 0]),
+        ("0,0,0.5\n0,0,0.1\n1,1,0.4", [0, 1]),
+        ("1,1,0.5\n0,2,0.1\n1,3,0.4", [1, 0, 1]),
+        ("pos,a,0.5\npos,a,0.1\nneg,b,0.4", ["pos", "neg"]),
+        ("a,tumor,0.5\na,tumor,0.1\nb,normal,0.4", ["tumor", "normal"]),
+    ],
+)
+def test_the_smallest_headerless_tables(read, text, labels):
+    assert read(text).y.tolist() == labels
+
+
+def test_a_whole_feature_is_not_taken_for_the_bag(read):
+    with pytest.raises(FileError, match="'unlabelled'"):
+        read("b1,5,1\nb1,1,2\nb2,4,7\nb2,4,9\n")
+
+
 def test_many_classes_without_a_header(read):
     reading = read("".join(f"{row // 6},{row // 3},{row}.5\n" for row in range(150)))
     assert (len(reading.bags), len(set(reading.y))) == (50, 25)
@@ -399,6 +423,16 @@ def test_data_frames(read):
         read_file(FRAME.replace(3.5, np.nan))
 
 
+def test_columns_of_other_types():
+    others = {"day": pd.Timestamp(0), "box": [{"a": 1}] * 5, "mixed": ["a", 1, "b", "c", None]}
+    reading = read_file(FRAME.assign(**others, a=pd.arrays.SparseArray(X[:, 0])))
+    assert_sample(reading)
+    assert reading.skipped == ["Left out 3 columns without numbers: 'day', 'box', 'mixed'."]
+    for column, message in [(X[:, 0] * 1j, "complex"), ([[1]] * 4 + [[1, 2]], "but 2 in row 5")]:
+        with pytest.raises(FileError, match=message):
+            read_file(FRAME.assign(a=column))
+
+
 def test_a_sparse_data_frame_stays_sparse():
     counts = sparse.eye(5, 300).toarray()
     frame = pd.DataFrame(counts).astype(pd.SparseDtype(float, 0)).assign(bag=OWNERS)
@@ -419,6 +453,20 @@ def test_reading_imports_neither_torch_nor_scikit_learn(tmp_path):
         "assert not {'torch', 'sklearn'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code, write(tmp_path, CSV), slide], check=True)
+
+
+@pytest.mark.parametrize("compress", [bz2.compress, lzma.compress])
+def test_other_compression(read, compress):
+    assert_sample(read(compress(CSV.encode())))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/fd")
+def test_a_pipe():
+    reader, writer = os.pipe()
+    with open(reader), open(writer, "wb") as pipe:
+        pipe.write(CSV.encode())
+        pipe.close()
+        assert_sample(read_file(f"/dev/fd/{reader}"))
 
 
 def test_a_missing_file(tmp_path):

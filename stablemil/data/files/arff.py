@@ -54,7 +54,7 @@ def _tokens(text: str, place: str) -> list[str]:
         tokens.append(token)
     return tokens[:-1] if tokens and tokens[-1].startswith("%") else tokens
 
-# %% ../../../nbs/data/files/12_arff.ipynb #8bdac5f1
+# %% ../../../nbs/data/files/12_arff.ipynb #6203f8b8
 @dataclass
 class _Attribute:
     name: str
@@ -67,6 +67,11 @@ class _Attribute:
         """Whether it is a number with a plain word for a name, as in a table of word counts."""
         return self.name.isalpha() and not NAMES_SOMETHING.search(self.name) and self.is_number
 
+    @property
+    def is_class(self) -> bool:
+        """Whether it is nominal and has a label's name."""
+        return self.kind == "nominal" and rank(self.name, "label") in (0, 1, 2)
+
     @cached_property
     def is_number(self) -> bool:
         """Whether it is numeric, or nominal with numbers for values."""
@@ -75,7 +80,7 @@ class _Attribute:
             self.kind == "nominal" and plain_numbers(listed) is not None
         )
 
-
+# %% ../../../nbs/data/files/12_arff.ipynb #19923ef7
 def _listed(text: str, place: str) -> list[str]:
     bare = "," in text and not re.search("['\"]", text)
     values = text.split(",") if bare else map(_unquoted, _tokens(text, place))
@@ -240,7 +245,7 @@ def _roles(
         roles |= dict.fromkeys(labels, "ignore") | dict.fromkeys(labels[:1], "label")
     return roles
 
-# %% ../../../nbs/data/files/12_arff.ipynb #ca0f2e07
+# %% ../../../nbs/data/files/12_arff.ipynb #67961ece
 def _flat(
     attributes: list[_Attribute], uses: dict[str, list[str]], lines: Lines, request: Request
 ) -> Rows:
@@ -256,8 +261,8 @@ def _flat(
     bags, classes = table.codes(0), table.codes(last)
     fits = classes.max() < MAX_CLASSES and agreement(bags, classes) >= 0.5
     is_class = attributes[last].kind != "numeric" or (fits and not has_fractions(table, last))
-    named = [p for p in range(1, last + 1) if rank(table.names[p], "label") in (0, 1, 2)]
-    named = [p for p in named if p == last or attributes[p].kind == "nominal"]
+    is_class = is_class or rank(table.names[last], "label") in (0, 1, 2)
+    named = [p for p in range(1, last + 1) if attributes[p].is_class]
     roles = _roles(
         table, attributes, outputs, named or ([last] if is_class and last > 1 else []), request
     )
@@ -306,7 +311,7 @@ def _check_distinct(table: Table, position: int) -> None:
             f"To number the bags instead, pass {role_option('ignore', name)}."
         )
 
-# %% ../../../nbs/data/files/12_arff.ipynb #740d915d
+# %% ../../../nbs/data/files/12_arff.ipynb #22e2f398
 def _relational(
     outer: list[_Attribute], uses: dict[str, list[str]], lines: Lines, request: Request
 ) -> Rows:
@@ -326,6 +331,10 @@ def _relational(
     after = [p for p in after if outer[p].kind == "nominal"] or after[-1:]
     after = after or [p for p in range(at) if rank(outer[p].name, "label") is not None]
     roles = _roles(table, [*outer, *outer[at].inner], uses.get("output", []), after, request)
+    marks = [p for p, a in enumerate(outer[at].inner, len(outer)) if a.is_class and p not in roles]
+    roles |= dict.fromkeys(
+        marks[:1] if "instance_label" not in roles.values() else (), "instance_label"
+    )
     position = next((p for p in roles if roles[p] == "bag"), at if 0 in roles else 0)
     if position >= len(outer):
         raise FileError(f"{quoted(table.names[position])} is an attribute of instances, not bags.")

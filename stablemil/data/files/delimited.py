@@ -120,7 +120,7 @@ def _columns(body: Any, separator: str, width: int, block: int = 2**26) -> list[
             return table.columns
     return table.take(np.delete(np.arange(len(table)), blank)).columns
 
-# %% ../../../nbs/data/files/07_delimited.ipynb #12aa79a8
+# %% ../../../nbs/data/files/07_delimited.ipynb #3a426bb0
 def _dialect(data: bytes) -> _Text:
     if stated := re.match(rb'(?i)"?sep=([^\n"\x80-\xff])"?[,;\t]*\n', data):
         return _Text(b"\n" + data[stated.end() :], stated[1].decode())
@@ -137,6 +137,11 @@ def _commented_header(text: _Text, line: int, width: int) -> list[str] | None:
     above = next(islice(io.BytesIO(text.data), line - 1, None)).decode() if line else ""
     names = [name.strip(' "\n') for name in above.lstrip("#% ").split(text.separator)]
     return names if len(names) == width and any(rank(n, "bag") is not None for n in names) else None
+
+
+def _has_row_names(names: list[str], body: list[list[str]]) -> bool:
+    firsts = {record[0] for record in body if record[0].isdigit()}
+    return len(firsts) == len(body) > 1 and all(_used(row) == len(names) + 1 for row in body)
 
 
 def _widths(body: list[list[str]], names: list[str] | None) -> tuple[int, int]:
@@ -162,7 +167,7 @@ def _body(text: _Text, line: int, names: list[str] | None, usual: int, width: in
         raise FileError("It cannot be split into rows of at most 64 MiB, which is the limit.")
     return columns[:width]
 
-# %% ../../../nbs/data/files/07_delimited.ipynb #476f532a
+# %% ../../../nbs/data/files/07_delimited.ipynb #c265cfaa
 def read_delimited(data: bytes, request: Request) -> Table:
     """The table in this UTF-8 text."""
     text = _dialect(data)
@@ -176,11 +181,7 @@ def read_delimited(data: bytes, request: Request) -> Table:
     line, body = head[start][0], [record for _, record in head[start:]]
     if names is None and request.layout is None:
         names = _commented_header(text, line, len(body[0]))
-    if (
-        names
-        and all(_used(r) == len(names) + 1 for r in body)
-        and len({r[0] for r in body}) == len(body)
-    ):
+    if names and _has_row_names(names, body):
         names = ["", *names]
     usual, width = _widths(body, names)
     check_limit(max(usual, width), MAX_COLUMNS, "columns")

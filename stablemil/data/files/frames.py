@@ -87,31 +87,34 @@ def read_frame(frame: pd.DataFrame) -> Table:
     names = [str(name).strip() for name in [*levels, *frame.columns]]
     return _typed_table(names, [_from_series(s) for s in series], len(frame), "data frame")
 
-# %% ../../../nbs/data/files/08_frames.ipynb #f4b8c3b5
+# %% ../../../nbs/data/files/08_frames.ipynb #86fd141b
+def _decoded_size(column: Column) -> int:
+    if pa.types.is_dictionary(column.type) and column.type.value_type in ("string", "binary"):
+        return int(pc.sum(pc.binary_length(column.dictionary).take(column.indices)).as_py() or 0)
+    return int(column.nbytes) // 2  # as if every number had 4 bytes
+
+
 def read_parquet(data: bytes) -> Table:
     """The table in a Parquet file."""
     import pyarrow.parquet as pq
 
     with damaged("a Parquet file"):
-        footer = pq.ParquetFile(pa.BufferReader(data)).metadata
+        footer, advice = pq.read_metadata(pa.BufferReader(data)), "pass it as a data frame"
         check_limit(footer.num_columns, MAX_COLUMNS, "columns")
         groups = [footer.row_group(number) for number in range(footer.num_row_groups)]
-        chunks = [group.column(p) for group in groups for p in range(footer.num_columns)]
-        n_values = sum(abs(chunk.num_values) for chunk in chunks)
-        n_values = max(n_values, sum(abs(group.num_rows) for group in groups) * footer.num_columns)
-        check_limit(n_values, MAX_NUMBERS, "cells")
-        size = sum(chunk.total_uncompressed_size for chunk in chunks)
-        check_unpacked(max(size, 4 * n_values), len(data), "pass it as a data frame")
-        text = [c.path_in_schema for c in chunks if c.physical_type == "BYTE_ARRAY"]
-        options = {"read_dictionary": set(text), "page_checksum_verification": True}
-        table = pq.ParquetFile(pa.BufferReader(data), **options).read(use_threads=False)
-        table.validate(full=True)
-        coded = [c for column in table.columns for c in column.chunks if hasattr(c, "indices")]
-        lengths = [
-            pc.binary_length(c.dictionary).take(c.indices) for c in coded if is_text(c.dictionary)
-        ]
-        size = sum(pc.sum(length).as_py() or 0 for length in lengths)
-        check_unpacked(size, len(data), "pass it as a data frame")
+        n_cells = sum(abs(group.num_rows) for group in groups) * footer.num_columns
+        check_limit(n_cells, MAX_NUMBERS, "cells")
+        check_unpacked(max(4 * n_cells, sum(g.total_byte_size for g in groups)), len(data), advice)
+        text = [column.path for column in footer.schema if column.physical_type == "BYTE_ARRAY"]
+        options = {"read_dictionary": text, "page_checksum_verification": True}
+        file, batches, size = pq.ParquetFile(pa.BufferReader(data), **options), [], 0
+        for batch in file.iter_batches(2**14, use_threads=False):
+            batch.validate(full=True)
+            check_unpacked(size := size + sum(map(_decoded_size, batch.columns)), len(data), advice)
+            batches.append(batch)
+        table = pa.Table.from_batches(batches, None if batches else file.schema_arrow)
+        if len(table) != footer.num_rows:
+            raise ValueError(f"{len(table)} of {footer.num_rows} rows were found")
         names = [name.strip() for name in table.column_names]
         return _typed_table(names, table.columns, len(table), "Parquet")
 

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['POSITIONS', 'positional_roles']
 
-# %% ../../../nbs/data/files/10_headerless.ipynb #36e701f2
+# %% ../../../nbs/data/files/10_headerless.ipynb #fd0db166
 import re
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow.compute as pc
 
-from .cells import content, plain_numbers, tidy
+from .cells import content, plain_numbers, tidy, written_numbers
 from .request import FileError, Request, option
 from .roles import MAX_CLASSES, agreement, has_fractions, is_words
 from .tables import Roles, Table, given_roles
@@ -27,7 +27,7 @@ POSITIONS: dict[str, Roles] = {
     "unlabelled": {0: "bag"},
 }
 
-# %% ../../../nbs/data/files/10_headerless.ipynb #c12efcb0
+# %% ../../../nbs/data/files/10_headerless.ipynb #d477bf2b
 @dataclass
 class _Fit:
     layout: str
@@ -35,6 +35,19 @@ class _Fit:
     grade: tuple[bool, ...]  # the first entry says whether it is convincing
 
 
+_LABEL_WORDS = (
+    "(?i)^ *(pos(itive)?|neg(ative)?|true|false|yes|no|(in)?active|tumou?r|normal|\\?) *$"
+)
+
+
+def _look_like_labels(table: Table, position: int) -> bool:
+    cells = table.cells(position)
+    if content(cells) == "numbers":
+        numbers = written_numbers(pc.unique(cells), ".")
+        return bool(np.isin(numbers[~np.isnan(numbers)], (-1, 0, 1)).all())
+    return position == -1 or bool(pc.any(pc.match_substring_regex(cells, _LABEL_WORDS)).as_py())
+
+# %% ../../../nbs/data/files/10_headerless.ipynb #12e66ff0
 def _fit(table: Table, layout: str, shift: int = 0) -> _Fit | None:
     at = {role: p + shift if p >= 0 else p for p, role in POSITIONS[layout].items()}
     if len(table.names) < 3 + shift or any(has_fractions(table, p) for p in at.values()):
@@ -44,12 +57,13 @@ def _fit(table: Table, layout: str, shift: int = 0) -> _Fit | None:
     several, repeats = n_classes > 1, n_bags < len(table)
     if n_classes > MAX_CLASSES and not (2 * n_bags <= len(table) and agreement(bags, labels) == 1):
         return None
-    numbers = plain_numbers(table.cells(at["label"]))
-    usual = numbers is None or bool(np.isin(numbers, (-1, 0, 1)).all())
+    usual = _look_like_labels(table, at["label"])
     convincing = several and repeats and n_bags > n_classes
+    if layout == "label-first" and not usual:  # or these are bags, and a feature seldom repeats
+        convincing = convincing and 2 * n_bags <= len(table)
     return _Fit(layout, agreement(bags, labels), (convincing, several and repeats, several, usual))
 
-# %% ../../../nbs/data/files/10_headerless.ipynb #da0f865d
+# %% ../../../nbs/data/files/10_headerless.ipynb #d814c3c3
 def _best(table: Table, fits: list[_Fit]) -> str | None:
     exact = sorted((f for f in fits if f.agreement == 1), key=lambda f: f.grade, reverse=True)
     near = [f for f in fits if 0.5 <= f.agreement < 1 and f.grade[1] and f.grade[3]]
@@ -57,6 +71,8 @@ def _best(table: Table, fits: list[_Fit]) -> str | None:
         return None if exact[1:] and exact[1].grade[0] else exact[0].layout
     if near:
         return near[0].layout if len(near) == 1 and not (exact and exact[0].grade[1]) else None
+    if exact[1:] and (exact[0].layout, exact[1].layout) == ("label-first", "label-second"):
+        del exact[1]  # the rarer of two that only swap the columns
     if not exact or not exact[0].grade[3] or (exact[1:] and exact[1].grade == exact[0].grade):
         return None
     one_class, last = not exact[0].grade[2], len(table.names) - 1
@@ -64,7 +80,7 @@ def _best(table: Table, fits: list[_Fit]) -> str | None:
         return None  # as likely a constant feature
     return exact[0].layout
 
-# %% ../../../nbs/data/files/10_headerless.ipynb #0bb26f57
+# %% ../../../nbs/data/files/10_headerless.ipynb #989d9359
 def _is_spaced(table: Table) -> bool:
     if len(table.names) < 5 or any(has_fractions(table, position) for position in range(4)):
         return False
@@ -78,11 +94,12 @@ def _is_spaced(table: Table) -> bool:
 def _counts_rows(table: Table, position: int) -> bool:
     """Whether a column numbers the rows, through the file or anew in each bag."""
     numbers = plain_numbers(table.cells(position))
-    if numbers is None or len(numbers) < 10 or numbers[0] not in (0, 1):
+    if numbers is None or len(numbers) < 10 or has_fractions(table, position):
         return False
     same_bag = (np.diff(table.codes(0)) == 0) & (position > 0)
-    steps = np.diff(numbers) == 1
-    return bool(steps.all() or (same_bag.any() and (steps | ~same_bag & (numbers[1:] <= 1)).all()))
+    steps = np.diff(numbers)
+    anew = same_bag.any() and np.where(same_bag, steps == 1, np.isin(numbers[1:], (0, 1))).all()
+    return bool(anew or (steps > 0).all())
 
 # %% ../../../nbs/data/files/10_headerless.ipynb #96f49d39
 def _guess(table: Table, request: Request) -> tuple[str, int]:

@@ -89,11 +89,11 @@ def _numbers(element: tuple[int, memoryview], order: str) -> Array:
     values = np.frombuffer(element[1], order + _TYPES[element[0]])
     return values.astype(values.dtype.newbyteorder("="), copy=False)
 
-# %% ../../../nbs/data/files/14_matfile.ipynb #7f99f577
+# %% ../../../nbs/data/files/14_matfile.ipynb #44cf7973
 _CELL, _STRUCT, _OBJECT, _CHAR, _SPARSE, _LAST_NUMERIC = 1, 2, 3, 4, 5, 15
 _LOGICAL, _COMPLEX = 0x200, 0x800
 
-
+# %% ../../../nbs/data/files/14_matfile.ipynb #d8b8082d
 def _array(data: memoryview, order: str, budget: _Budget, depth: int) -> tuple[str, Any]:
     budget.charge(256, depth)
     if not len(data):
@@ -120,8 +120,12 @@ def _array(data: memoryview, order: str, budget: _Budget, depth: int) -> tuple[s
         return name, _sparse(values, rows, starts[: shape[1] + 1], shape[0], budget)
     values = _numbers(element := next(parts), order)
     if kind == _CHAR and element[0] == _UTF8:
-        values = np.frombuffer(bytes(element[1]).decode().encode("utf-32-le"), "<u4")
+        values = np.frombuffer(
+            bytes(element[1]).decode(errors="replace").encode("utf-32-le"), "<u4"
+        )
     budget.charge(8 * max(shape) * (not values.size))
+    if kind == _CHAR and not values.size:
+        shape = (0, 0)
     values = values.reshape(shape, order="F")
     return name, _strings(values) if kind == _CHAR else values.astype(
         bool

@@ -26,7 +26,7 @@ from stablemil.data.files.request import (
 )
 from .tables import Roles, Table, given_roles
 
-# %% ../../../nbs/data/files/09_roles.ipynb #50ffd674
+# %% ../../../nbs/data/files/09_roles.ipynb #817aca1f
 MAX_CLASSES = 20  # where the label has to be recognised by its values
 
 
@@ -40,7 +40,7 @@ def has_fractions(table: Table, position: int) -> bool:
     cells = table.cells(position)
     numbers = plain_numbers(cells)
     if numbers is None and is_text(cells) and content(cells) == "numbers":
-        numbers = np.fmin(written_numbers(cells, ",") % 1, written_numbers(cells, ".") % 1)
+        numbers = np.fmin(*(abs(np.modf(written_numbers(cells, mark))[0]) for mark in ".,"))
     return numbers is not None and bool((numbers[np.isfinite(numbers)] % 1).any())
 
 

@@ -43,7 +43,7 @@ def check_unpacked(size: int, packed: int, advice: str = "save it without compre
             f"times its size, which is the limit. If you trust it, {advice}."
         )
 
-# %% ../../../nbs/data/files/02_source.ipynb #500a1a06
+# %% ../../../nbs/data/files/02_source.ipynb #207349f1
 _OPENERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ\0": lzma.open}
 _OPENERS |= {b"BZh%d1AY" % level: bz2.open for level in range(1, 10)}
 
@@ -54,11 +54,11 @@ def _unpacked(data: bytes) -> bytes:
     opener = next((_OPENERS[magic] for magic in _OPENERS if data.startswith(magic)), None)
     if opener is None:
         return data
-    with damaged("a compressed file"), opener(io.BytesIO(data)) as stream:
+    with damaged("a compressed file"), opener(packed := io.BytesIO(data)) as stream:
         size = 0
         while block := stream.read(2**22):
             size += len(block)
-            check_unpacked(size, len(data), "unpack it first")
+            check_unpacked(size, packed.tell(), "unpack it first")
         stream.seek(0)
         return stream.read(size)
 

@@ -124,7 +124,7 @@ def _marks(table: Table, positions: list[int], request: Request) -> dict[int, st
     usual = shown.pop() if len(shown) == 1 else "."
     return {position: mark or usual for position, mark in own.items()}
 
-# %% ../../../nbs/data/files/06_tables.ipynb #e5c1a405
+# %% ../../../nbs/data/files/06_tables.ipynb #280586cb
 def _numbers(table: Table, positions: list[int], request: Request) -> dict[int, Any]:
     """The columns at these positions as numbers, without those that hold none."""
     numbers: dict[int, Any] = {}
@@ -132,9 +132,12 @@ def _numbers(table: Table, positions: list[int], request: Request) -> dict[int, 
         column = table.columns[position]
         if sparse.issparse(column):
             numbers[position] = column
+        elif column.null_count == len(column):
+            continue
         elif not is_text(column):
-            if column.null_count < len(column) and (values := plain_numbers(column)) is not None:
-                numbers[position] = np.asarray(column) if column.type == "float" else values
+            numbers[position] = (
+                np.asarray(column) if column.type == "float" else plain_numbers(column)
+            )
         elif (values := plain_numbers(column)) is not None or content(column) == "numbers":
             numbers[position] = values
     text = [p for p in numbers if not sparse.issparse(numbers[p]) and is_text(table.columns[p])]
