@@ -59,10 +59,12 @@ class GaussianLayer(nn.Linear):
         mean, log_variance = self(h).chunk(2, dim=1)
         return Gaussian(mean, log_variance.clamp(-12, 8))
 
-# %% ../../nbs/deep/09_causalmil.ipynb #33da154d
+# %% ../../nbs/deep/09_causalmil.ipynb #fa9bc415
 class CausalNetwork(MaxPooled):
-    def __init__(self, encoder: Encoder, decoder: nn.Module, settings: "CausalMIL") -> None:
-        super().__init__(settings.vote_weight_)
+    def __init__(
+        self, encoder: Encoder, decoder: nn.Module, settings: "CausalMIL", vote_weight: float = 0
+    ) -> None:
+        super().__init__(vote_weight)
         self.encoder, self.decoder, size = encoder, decoder, settings.latent_size
         self.posterior = GaussianLayer(encoder.width, size, start=-4)
         self.bag_prior = GaussianLayer(encoder.width, 1 if settings.prior == "scalar" else size)
@@ -135,7 +137,7 @@ _PAPER: dict[str, Any] = {
     **{"anneal": False, "augment": None, "screen": False},
 }
 
-# %% ../../nbs/deep/09_causalmil.ipynb #61cd8caf
+# %% ../../nbs/deep/09_causalmil.ipynb #8e82bc4d
 class CausalMIL(_Objective):
     """A variational autoencoder whose latents are classified, and max-pooled over the bag.
 
@@ -160,7 +162,9 @@ class CausalMIL(_Objective):
 
     def _network(self) -> BagNetwork:
         self._check_objective()
-        return CausalNetwork(self._encoder(), self._decoder(self.latent_size), self)
+        return CausalNetwork(
+            self._encoder(), self._decoder(self.latent_size), self, self.vote_weight_
+        )
 
     def transform(self, bags: BagsLike) -> list[Array]:
         """For each bag, its instances' mean latents: (instances, latent_size)."""

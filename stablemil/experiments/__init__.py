@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['STUDIES', 'reproduce', 'Ceiling', 'Method', 'Outcome', 'Trial', 'read_results', 'run_trials']
 
-# %% ../../nbs/experiments/index.ipynb #928b64aa
+# %% ../../nbs/experiments/index.ipynb #d381e073
 import sys
 from collections.abc import Collection
 from pathlib import Path
@@ -21,7 +21,7 @@ from .runner import Outcome as Outcome
 from .runner import Trial as Trial
 from .runner import read_results as read_results
 from .runner import run_trials as run_trials
-from .sources import Study
+from .sources import PROFILES, Study
 
 # %% ../../nbs/experiments/index.ipynb #f21e58ee
 _all_ = ["Ceiling", "Method", "Outcome", "Trial", "read_results", "run_trials"]
@@ -40,13 +40,23 @@ STUDIES: dict[str, Study | ImageStudy] = {
     **IMAGE_STUDIES,
 }
 
-# %% ../../nbs/experiments/index.ipynb #59007e70
+# %% ../../nbs/experiments/index.ipynb #a8bf1740
 def _check_names(kind: str, given: Collection[str], known: Collection[str]) -> None:
     for name in given:
         if name not in known:
             raise ValueError(f"Unknown {kind} {name!r}. Choose from: {', '.join(known)}.")
 
 
+def _pictures(profile: str, results: Path, rerun: bool) -> Outcome | None:
+    from stablemil.experiments.pictures import draw_pictures  # it needs the networks
+
+    try:
+        return draw_pictures(profile, results / profile / "pictures", rerun)
+    except MissingDataError as error:
+        print(f"Skipping pictures: {error}", file=sys.stderr)
+        return None
+
+# %% ../../nbs/experiments/index.ipynb #07a6b7af
 def reproduce(
     profile: str = "smoke",
     studies: Collection[str] | None = None,
@@ -60,13 +70,14 @@ def reproduce(
     """Run studies, and say what each did. One whose data is absent is skipped, and gives None.
 
     - `profile`: "smoke", "cpu" or "full".
-    - `studies`, `methods`: names; by default all.
+    - `studies`, `methods`: names; by default all. The study "pictures" draws CausalMIL's figures.
     - `results`: the folder that holds a folder per profile.
 
     The other arguments are those of `run_trials`.
     """
-    _check_names("study", studies or (), STUDIES)
-    trials = {name: STUDIES[name].trials(profile) for name in studies or STUDIES}
+    _check_names("study", studies or (), [*STUDIES, "pictures"])
+    _check_names("profile", [profile], PROFILES)
+    trials = {name: STUDIES[name].trials(profile) for name in studies or STUDIES if name in STUDIES}
     offered = {name: [m.name for t in trials[name] for m in t.methods] for name in trials}
     _check_names("method", methods or (), {m: None for name in offered for m in offered[name]})
     outcomes: dict[str, Outcome | None] = {}
@@ -88,4 +99,6 @@ def reproduce(
             jobs=jobs,
             progress=progress,
         )
+    if "pictures" in studies if studies else not methods:
+        outcomes["pictures"] = _pictures(profile, Path(results), rerun)
     return outcomes
