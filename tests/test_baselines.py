@@ -246,8 +246,6 @@ def test_migraph_estimates_a_large_bag_closely_and_treats_it_exactly(task, monke
 
 def test_misvm_takes_sparse_instances_when_the_kernel_is_too_large_to_hold(task, monkeypatch):
     monkeypatch.setattr(misvm, "MAX_HELD_INSTANCES", 10)
-    models = [
-        MiSVM().fit(b, task.train.y)
-        for b in (task.train.bags, Bags(map(sparse.csr_array, task.train.bags)))
-    ]
+    both = task.train.bags, Bags(map(sparse.csr_array, task.train.bags))
+    models = [MiSVM(max_instances=1000).fit(bags, task.train.y) for bags in both]
     assert_allclose(*(model.decision_function(task.test.bags) for model in models), atol=0.05)

@@ -64,7 +64,7 @@ def _ulsif_alpha(train: Array, test: Array, p: Array, q: Array) -> Array:
 def _ulsif_loss(on_train: Array, on_test: Array, p: Array, q: Array) -> Array:
     return p @ on_train**2 / 2 - q @ on_test
 
-# %% ../../nbs/baselines/05_density_ratio.ipynb #55e8c0fe
+# %% ../../nbs/baselines/05_density_ratio.ipynb #71d4f015
 WIDTHS = (100, 4, 2, 1, 1 / 2, 1 / 4, 1 / 8)  # multiples of the median squared distance
 N_FOLDS = 5
 _Step = Callable[[Array, Array, Array, Array], Array]
@@ -103,7 +103,7 @@ def _ratios(
     ratios = best.train @ solve(best.train, best.test, p, q)[:, column] + TINY
     return ratios / (p @ ratios)
 
-
+# %% ../../nbs/baselines/05_density_ratio.ipynb #a5e09213
 def kliep(distances: Distances) -> Array:
     """KLIEP's ρ at the training points, with mean 1. All 1 if a side has under five points."""
     return _ratios(_kliep_alpha, _kliep_loss, distances)

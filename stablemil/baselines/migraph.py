@@ -93,7 +93,7 @@ def treated_weights(within: Tensor, across: Tensor, unit: bool) -> Tensor:
     old, new = a[:, :-1], a[:, -1:]
     return a / (((old @ within + 2 * new * across) * old).sum(1, keepdim=True) + new**2).sqrt()
 
-# %% ../../nbs/baselines/04_migraph.ipynb #22a04278
+# %% ../../nbs/baselines/04_migraph.ipynb #203f6cf2
 class _GraphClassifier(PointClassifier):
     normalisation: str
     gamma_: float
@@ -126,6 +126,8 @@ class _GraphClassifier(PointClassifier):
             sums.append(Segments(sizes, x.device).sum(self._weights(x, sizes) * f(x)))
         return torch.cat(sums).cpu().numpy() + self.intercept_
 
+# %% ../../nbs/baselines/04_migraph.ipynb #b5b12548
+class _TreatedGraphClassifier(_GraphClassifier):
     def _treated(self, bag: Points, f: Tensor, new: Points, f_new: Tensor) -> Tensor:
         if len(bag) >= MAX_EXACT:
             size = np.array([len(bag) + 1])
@@ -157,8 +159,8 @@ class _GraphClassifier(PointClassifier):
 
         return treat
 
-# %% ../../nbs/baselines/04_migraph.ipynb #8536ff99
-class MiGraph(_GraphClassifier):
+# %% ../../nbs/baselines/04_migraph.ipynb #944f4d68
+class MiGraph(_TreatedGraphClassifier):
     """An SVM on a kernel between bags, in which similar instances of a bag share their weight.
 
     - `width`: the kernel's squared width, as a multiple of the median squared distance.

@@ -68,8 +68,44 @@ def hide_own_prototypes(z: Array, rows: Array, columns: Array) -> None:
         block = z[np.ix_(rows, columns)]
         z[rows, columns] = (block.sum(axis=0) - block.diagonal()) / (len(rows) - 1)
 
-# %% ../../nbs/baselines/08_miki.ipynb #68dd776f
-class MIKI(TransductiveClassifier, PrototypeClassifier):
+# %% ../../nbs/baselines/08_miki.ipynb #7ef592f2
+class _KeyClassifier(PrototypeClassifier):
+    n_concepts: int
+    width: float
+    max_instances: int
+
+    def _choose_prototypes(
+        self, bags: Bags, positive: Array, test: Bags | None, rng: RandomState
+    ) -> Array:
+        """Set the prototypes, training ones first. Return the test bags that gave one."""
+        self._fit_scaling(bags, positive)
+        gamma, bags = self._gamma(bags, self.width), within_limit(bags, self.max_instances)
+        x, sizes, n_train = self._points(bags.matrix), bags.sizes, bags.n_instances
+        if test is not None:
+            test = within_limit(test, self.max_instances)
+            x, sizes = joined(x, self._points(test.matrix)), np.r_[sizes, test.sizes]
+        features = kernel_features(x, n_train, gamma, rng)
+        model = fit_positiveness(features[:n_train], bags.sizes, positive, self.n_concepts, rng)
+        q = -model.predict_proba(features)[:, 0]  # ranks as positiveness, with less rounding
+        train_tops, test_tops = np.split(top_rows(q, sizes), [len(bags)])
+        donors = np.argsort(-q[test_tops])[: round(positive.mean() * len(test_tops))]
+        self.prototypes_ = stored(x[np.r_[train_tops[positive], test_tops[donors]]])
+        self.gamma_ = np.full(self.prototypes_.shape[0], gamma)
+        return donors
+
+    def _weights(
+        self, z: Array, positive: Array, test: Bags, donors: Array, rng: RandomState
+    ) -> Array:
+        z_test, n_keys = self._embed(test).cpu().numpy(), int(positive.sum())
+        hide_own_prototypes(z_test, donors, n_keys + np.arange(len(donors)))
+        weights = ulsif(Distances.between(self._tensor(z), self._tensor(z_test), rng))
+        keys = self._restored(self.prototypes_)
+        weights[positive] *= ulsif(Distances.between(keys[:n_keys], keys[n_keys:], rng))
+        weights = weights.clip(0.1, 10)
+        return weights / np.where(positive, weights[positive].mean(), weights[~positive].mean())
+
+# %% ../../nbs/baselines/08_miki.ipynb #14608b9c
+class MIKI(TransductiveClassifier, _KeyClassifier):
     """A MIKI-style method: key instances as prototypes, and uLSIF weights on the training bags.
 
     It is a reconstruction from the paper's outline, and it sees the test bags' features. Call
@@ -119,33 +155,3 @@ class MIKI(TransductiveClassifier, PrototypeClassifier):
         svm = SVC(C=self.C, kernel="linear").fit((z - mean) / spread, positive, self.bag_weights_)
         self.coef_ = svm.coef_[0] / spread
         self.intercept_ = float(svm.intercept_[0] - mean @ self.coef_)
-
-    def _choose_prototypes(
-        self, bags: Bags, positive: Array, test: Bags | None, rng: RandomState
-    ) -> Array:
-        """Set the prototypes, training ones first. Return the test bags that gave one."""
-        self._fit_scaling(bags, positive)
-        gamma, bags = self._gamma(bags, self.width), within_limit(bags, self.max_instances)
-        x, sizes, n_train = self._points(bags.matrix), bags.sizes, bags.n_instances
-        if test is not None:
-            test = within_limit(test, self.max_instances)
-            x, sizes = joined(x, self._points(test.matrix)), np.r_[sizes, test.sizes]
-        features = kernel_features(x, n_train, gamma, rng)
-        model = fit_positiveness(features[:n_train], bags.sizes, positive, self.n_concepts, rng)
-        q = -model.predict_proba(features)[:, 0]  # ranks as positiveness, with less rounding
-        train_tops, test_tops = np.split(top_rows(q, sizes), [len(bags)])
-        donors = np.argsort(-q[test_tops])[: round(positive.mean() * len(test_tops))]
-        self.prototypes_ = stored(x[np.r_[train_tops[positive], test_tops[donors]]])
-        self.gamma_ = np.full(self.prototypes_.shape[0], gamma)
-        return donors
-
-    def _weights(
-        self, z: Array, positive: Array, test: Bags, donors: Array, rng: RandomState
-    ) -> Array:
-        z_test, n_keys = self._embed(test).cpu().numpy(), int(positive.sum())
-        hide_own_prototypes(z_test, donors, n_keys + np.arange(len(donors)))
-        weights = ulsif(Distances.between(self._tensor(z), self._tensor(z_test), rng))
-        keys = self._restored(self.prototypes_)
-        weights[positive] *= ulsif(Distances.between(keys[:n_keys], keys[n_keys:], rng))
-        weights = weights.clip(0.1, 10)
-        return weights / np.where(positive, weights[positive].mean(), weights[~positive].mean())

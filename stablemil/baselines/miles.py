@@ -83,14 +83,10 @@ def treated_margins(alone: Tensor, z: Tensor, w: Tensor, b: float) -> Tensor:
         margins.index_add_(0, x[pairs], shortfall.mul_(weights[pairs]))
     return margins
 
-# %% ../../nbs/baselines/02_miles.ipynb #e6713715
-class PrototypeClassifier(PointClassifier):
-    """A linear classifier on a bag's similarity to each of some prototypes."""
-
+# %% ../../nbs/baselines/02_miles.ipynb #8b4899ed
+class _Embedding(PointClassifier):
     prototypes_: Any  # scaled instances, which are sparse if the bags were
     gamma_: Array  # one per prototype
-    coef_: Array
-    intercept_: float
 
     def _units(self, x: Points) -> Tensor | None:
         """What each instance's squared distances are divided by, if anything."""
@@ -113,6 +109,13 @@ class PrototypeClassifier(PointClassifier):
         for piece, x in self._pieces(bags):
             for rows in blocks(len(x), len(prototypes), x.device):
                 yield numbers[piece][rows].to(x.device), self._embed_alone(x[rows], prototypes)
+
+# %% ../../nbs/baselines/02_miles.ipynb #6e7c7af2
+class PrototypeClassifier(_Embedding):
+    """A linear classifier on a bag's similarity to each of some prototypes."""
+
+    coef_: Array
+    intercept_: float
 
     def _margins(self, bags: Bags) -> Array:
         return self._embed(bags).cpu().numpy() @ self.coef_ + self.intercept_

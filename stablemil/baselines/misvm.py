@@ -114,62 +114,12 @@ def promising_rows(scores: Array, sizes: Array, max_instances: int) -> Array:
     priority[np.lexsort((-scores, owners))[place < (kept[owners] + 1) // 2]] = 2
     return np.sort(np.lexsort((-priority, owners))[place < kept[owners]])
 
-# %% ../../nbs/baselines/03_misvm.ipynb #82acc66e
-class MiSVM(PointClassifier):
-    """An SVM on instances whose labels it infers. A bag gets the score of its top instance.
-
-    - `variant`: "mi" labels every instance (mi-SVM); "MI" picks one witness per bag (MI-SVM).
-    - `width`: the kernel's squared width, as a multiple of the median squared distance.
-    - `C`: the SVM's cost of errors.
-    - `max_iter`: the most rounds of fitting and relabelling; see `n_iter_`.
-    - `max_instances`: with more training instances than this, large bags are thinned.
-    - `refit_intercept`: whether to end by fitting the threshold to bags. The paper does not.
-    - `scale`: how features are scaled: "range", "standard" or None.
-    - `pos_label`: the class whose bags hold a cause; by default the last in sorted order.
-    - `device`: "auto", "cpu" or "cuda".
-    - `random_state`: has no effect, as nothing is random.
-    """
-
-    def __init__(
-        self,
-        *,
-        variant: Literal["mi", "MI"] = "mi",
-        width: float = 0.5,
-        C: float = 1.0,
-        max_iter: int = 20,
-        max_instances: int = 20_000,
-        refit_intercept: bool = True,
-        scale: Scale = "range",
-        pos_label: Any = None,
-        device: str = "auto",
-        random_state: int | None = None,
-    ) -> None:
-        self.variant, self.width, self.C, self.max_iter = variant, width, C, max_iter
-        self.refit_intercept, self.scale, self.pos_label = refit_intercept, scale, pos_label
-        self.max_instances, self.device, self.random_state = max_instances, device, random_state
-
-    def _fit(self, bags: Bags, positive: Array) -> None:
-        check_choice("variant", self.variant, ("mi", "MI"))
-        check_choice("refit_intercept", self.refit_intercept, (True, False))
-        check_positive(width=self.width, C=self.C)
-        check_positive(max_iter=self.max_iter, whole=True)
-        self._fit_scaling(bags, positive)
-        self.gamma_, few = self._gamma(bags, self.width), within_limit(bags, self.max_instances)
-        f = self._alternate(self._points(few.matrix), few.sizes, positive)
-        if few.n_instances < bags.n_instances:
-            rows = promising_rows(self._f(bags), bags.sizes, self.max_instances)
-            self._alternate(self._gather(bags, rows), few.sizes, positive)
-            f = self._f(bags)
-        if self.refit_intercept:
-            self.intercept_ += best_shift(bag_maxima(f, bags.sizes), positive)
-
-    def _alternate(self, x: Points, sizes: Array, positive: Array) -> Array:
-        svm = InstanceSVM(x, self.gamma_, self.C)
-        alternate = impute_labels if self.variant == "mi" else choose_witnesses
-        self.n_iter_ = len(alternate(svm, sizes, positive, self.max_iter))
-        self.support_vectors_ = stored(x[svm.support])
-        self.dual_coef_, self.intercept_ = svm.alpha, svm.b
-        return svm.f
+# %% ../../nbs/baselines/03_misvm.ipynb #ec6af98b
+class _TopInstanceClassifier(PointClassifier):
+    support_vectors_: Any
+    dual_coef_: Array
+    gamma_: float
+    intercept_: float
 
     def _scorer(self) -> Callable[[Points], Array]:
         centres, alpha = self._restored(self.support_vectors_), self._tensor(self.dual_coef_)
@@ -193,3 +143,63 @@ class MiSVM(PointClassifier):
         """A function from candidates to the margins of `bags` with each candidate added."""
         margins, f = self._margins(self._check(bags)), self._scorer()
         return lambda candidates: np.maximum(f(self._points(candidates))[:, None], margins)
+
+# %% ../../nbs/baselines/03_misvm.ipynb #9f5e8ebd
+class MiSVM(_TopInstanceClassifier):
+    """An SVM on instances whose labels it infers. A bag gets the score of its top instance.
+
+    - `variant`: "mi" labels every instance (mi-SVM); "MI" picks one witness per bag (MI-SVM).
+    - `width`: the kernel's squared width, as a multiple of the median squared distance.
+    - `C`: the SVM's cost of errors.
+    - `max_iter`: the most rounds of fitting and relabelling; see `n_iter_`.
+    - `max_instances`: with more training instances than this, large bags are thinned. "auto" is
+      20,000, or 7,000 for sparse bags, on which libsvm is slow unless the kernel is held.
+    - `refit_intercept`: whether to end by fitting the threshold to bags. The paper does not.
+    - `scale`: how features are scaled: "range", "standard" or None.
+    - `pos_label`: the class whose bags hold a cause; by default the last in sorted order.
+    - `device`: "auto", "cpu" or "cuda".
+    - `random_state`: has no effect, as nothing is random.
+    """
+
+    def __init__(
+        self,
+        *,
+        variant: Literal["mi", "MI"] = "mi",
+        width: float = 0.5,
+        C: float = 1.0,
+        max_iter: int = 20,
+        max_instances: int | Literal["auto"] = "auto",
+        refit_intercept: bool = True,
+        scale: Scale = "range",
+        pos_label: Any = None,
+        device: str = "auto",
+        random_state: int | None = None,
+    ) -> None:
+        self.variant, self.width, self.C, self.max_iter = variant, width, C, max_iter
+        self.refit_intercept, self.scale, self.pos_label = refit_intercept, scale, pos_label
+        self.max_instances, self.device, self.random_state = max_instances, device, random_state
+
+    def _fit(self, bags: Bags, positive: Array) -> None:
+        check_choice("variant", self.variant, ("mi", "MI"))
+        check_choice("refit_intercept", self.refit_intercept, (True, False))
+        check_positive(width=self.width, C=self.C)
+        check_positive(max_iter=self.max_iter, whole=True)
+        self._fit_scaling(bags, positive)
+        usual = MAX_HELD_INSTANCES if bags.is_sparse else 20_000
+        limit = usual if self.max_instances == "auto" else self.max_instances
+        self.gamma_, few = self._gamma(bags, self.width), within_limit(bags, limit)
+        f = self._alternate(self._points(few.matrix), few.sizes, positive)
+        if few.n_instances < bags.n_instances:
+            rows = promising_rows(self._f(bags), bags.sizes, limit)
+            self._alternate(self._gather(bags, rows), few.sizes, positive)
+            f = self._f(bags)
+        if self.refit_intercept:
+            self.intercept_ += best_shift(bag_maxima(f, bags.sizes), positive)
+
+    def _alternate(self, x: Points, sizes: Array, positive: Array) -> Array:
+        svm = InstanceSVM(x, self.gamma_, self.C)
+        alternate = impute_labels if self.variant == "mi" else choose_witnesses
+        self.n_iter_ = len(alternate(svm, sizes, positive, self.max_iter))
+        self.support_vectors_ = stored(x[svm.support])
+        self.dual_coef_, self.intercept_ = svm.alpha, svm.b
+        return svm.f

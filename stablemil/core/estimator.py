@@ -110,7 +110,7 @@ class _AnyClasses(_Recording):
             raise ValueError("This needs the model of one class. Use model.for_class(label).")
         return check_bags(bags, self)
 
-# %% ../../nbs/core/01_estimator.ipynb #b1a4ea3b
+# %% ../../nbs/core/01_estimator.ipynb #cf4d7d9e
 class BagClassifier(ClassifierMixin, _AnyClasses, ABC):
     """A scikit-learn classifier over bags.
 
@@ -162,7 +162,7 @@ class BagClassifier(ClassifierMixin, _AnyClasses, ABC):
         return self._learned()
 
     def _restore(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

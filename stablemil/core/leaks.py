@@ -27,7 +27,7 @@ def _sets_apart(bags: Bags, codes: Array) -> Array:
         apart &= lows == highs
     return apart
 
-# %% ../../nbs/core/00b_leaks.ipynb #d0cf4286
+# %% ../../nbs/core/00b_leaks.ipynb #6e0ffd5d
 class LeakWarning(UserWarning):
     """A feature gives the label away."""
 
@@ -44,10 +44,10 @@ def find_leaks(bags: Bags, labels: Array) -> dict[int, str]:
         return {}
     apart = _sets_apart(bags, codes)
     return {
-        int(column): f"Feature {feature_name(bags, column)} leaks the label: it alone tells every "
+        column: f"Feature {feature_name(bags, column)} leaks the label: it alone tells every "
         f"instance of class {classes[apart[:, column]].tolist()[-1]!r} from all others. "
         "Drop it, unless it will be known for new bags."
-        for column in np.flatnonzero(apart.any(axis=0))
+        for column in np.flatnonzero(apart.any(axis=0)).tolist()
     }
 
 

@@ -40,7 +40,7 @@ def fit_scaling(bags: Bags, positive: Array, scale: Scale) -> tuple[Array, Array
         spread = np.ones_like(spread)
     return centre, np.divide(1, spread, out=np.zeros_like(spread), where=varies)
 
-# %% ../../nbs/core/04_scaling.ipynb #57356e17
+# %% ../../nbs/core/04_scaling.ipynb #06659a11
 class ScaledClassifier(BagClassifier):
     """A bag classifier with `scale` and `device` parameters."""
 
@@ -49,10 +49,6 @@ class ScaledClassifier(BagClassifier):
 
     def _fit_scaling(self, bags: Bags, positive: Array) -> None:
         self.centre_, self.factor_ = fit_scaling(bags, positive, self.scale)
-
-    def _learn_scaling(self, bags: Bags, positive: Array) -> Tensor:
-        self._fit_scaling(bags, positive)
-        return self._scaled(bags.matrix)
 
     def _tensor(self, values: Array) -> Tensor:
         return as_tensor(values, self.device)

@@ -92,7 +92,7 @@ JOINS: dict[str, Callable[[list[Any], Array], Any]] = {
     "transform": _side_by_side,
 }
 
-# %% ../../nbs/core/01b_several_classes.ipynb #3a1c23bd
+# %% ../../nbs/core/01b_several_classes.ipynb #5228c34f
 WRAPPED = ("fit", "_saved_state", "_restore", *JOINS)
 
 
@@ -121,4 +121,4 @@ def for_any_classes(method: Callable[..., Any], name: str) -> Callable[..., Any]
     special: dict[str, Any] = {"fit": fit, "_saved_state": saved_state, "_restore": restore}
     wrapper: Any = wraps(method)(special.get(name, joined))
     wrapper.takes_any_classes = True
-    return wrapper  # type: ignore[no-any-return]
+    return wrapper

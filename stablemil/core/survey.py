@@ -50,7 +50,7 @@ def sums_and_extremes(bags: Bags) -> tuple[Array, Array, Array]:
     starts = np.flatnonzero(np.diff(seen, prepend=-1))  # a bag that was cut is seen twice
     return total, np.minimum.reduceat(lows, starts), np.maximum.reduceat(highs, starts)
 
-# %% ../../nbs/core/04a_survey.ipynb #c16dc715
+# %% ../../nbs/core/04a_survey.ipynb #96e7ad09
 def common_columns(bags: Bags, share: float = 0.5) -> tuple[Array, Bags]:
     """The columns that this `share` of bags could have a value in, and the bags with only those."""
     if not bags.is_sparse:
@@ -67,7 +67,7 @@ def survey(bags: Bags, positive: Array, warn: bool) -> tuple[Array, tuple[Array,
     if warn and len(bags) >= 10:
         _warn_of_wild_values(bags, columns, lows, highs)
     if bags.is_sparse:
-        total = sum(x.astype(np.float64).sum(axis=0) for _, x in pieces(bags))
+        total = np.sum([x.astype(np.float64).sum(axis=0) for _, x in pieces(bags)], axis=0)
         lows, highs = (edge.astype(lows.dtype) for edge in ranges(bags, 1 * positive))
         positive = np.arange(len(lows)) == 1
     low, high = [lows[~positive].min(0), lows.min(0)], [highs[~positive].max(0), highs.max(0)]

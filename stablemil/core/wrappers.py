@@ -16,7 +16,7 @@ from .validation import Uncut
 from ..data.bags import Array, Bags
 from ..data.stacking import as_list
 
-# %% ../../nbs/core/07_wrappers.ipynb #1a164d48
+# %% ../../nbs/core/07_wrappers.ipynb #d34f7211
 def is_search(model: Any) -> bool:
     """Whether the model cuts its bags into folds, and fits another model to them."""
     return hasattr(model, "cv") and hasattr(model, "estimator")
@@ -45,7 +45,8 @@ def steps_and_core(fitted: Any) -> tuple[list[Any], Any]:
 def causal_labels(fitted: Any) -> list[Any]:
     """The classes whose bags hold a cause. If the model doesn't say: the last of two, or all."""
     classes, core = np.asarray(getattr(fitted, "classes_", [0, 1])).tolist(), layers(fitted)[-1]
-    named = np.ravel(getattr(core, "pos_label_", getattr(core, "pos_label", None))).tolist()
+    given: Any = getattr(core, "pos_label_", getattr(core, "pos_label", None))
+    named = np.ravel(given).tolist()
     return [name for name in classes if name in named] or classes[len(classes) == 2 :]
 
 # %% ../../nbs/core/07_wrappers.ipynb #df9d0035

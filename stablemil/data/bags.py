@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Details', 'Bags', 'Array']
 
-# %% ../../nbs/data/00_bags.ipynb #8db2586c
+# %% ../../nbs/data/00_bags.ipynb #0120d575
 from collections.abc import Iterable, Iterator
-from typing import Any, Self, TypedDict, Unpack, overload
+from typing import Any, Self, TypedDict, Unpack, cast, overload
 
 import numpy as np
 import pandas as pd
@@ -59,35 +59,11 @@ def _checked(name: str, values: Any, ids: Array, sizes: Array, width: int) -> An
         raise ValueError(f"There are {width} features but {len(names)} feature_names.")
     return names
 
-# %% ../../nbs/data/00_bags.ipynb #4778db2a
+# %% ../../nbs/data/00_bags.ipynb #2c4ba0d4
 class _Layout:
     ids: Array
     offsets: Array
     instance_shape: tuple[int, ...]
-    patients: Array | None = None
-    sites: Array | None = None
-    instance_ids: Array | None = None
-    instance_labels: Array | None = None
-    coords: Array | None = None
-    feature_names: tuple[Any, ...] | None = None
-
-    def _lay_out(self, sizes: Array, shape: tuple[int, ...], ids: Any, details: Details) -> None:
-        """Set everything but the instances themselves. `shape` is that of one instance."""
-        if unknown := details.keys() - Details.__annotations__.keys():
-            raise TypeError(f"Bags takes no argument {unknown.pop()!r}.")
-        self.ids = np.arange(len(sizes)) if ids is None else one_per_bag(ids, len(sizes), "ids")
-        self.offsets = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
-        self.instance_shape = tuple(map(int, shape))
-        for name, values in details.items():
-            setattr(self, name, _checked(name, values, self.ids, self.sizes, self.n_features))
-
-    def _details(self, chosen: Array | None = None) -> Details:
-        """The details of all bags, or of those at the `chosen` positions."""
-        details: Any = {name: getattr(self, name) for name in Details.__annotations__}
-        if chosen is not None:
-            for names, rows in ((_PER_BAG, chosen), (_PER_INSTANCE, self.rows_of(chosen))):
-                details |= {n: details[n][rows] for n in names if details[n] is not None}
-        return Details(**details)
 
     def rows_of(self, chosen: ArrayLike) -> Array:
         """The row numbers of all instances of the bags at the `chosen` positions."""
@@ -128,8 +104,35 @@ class _Layout:
         """How many numbers an instance has."""
         return int(np.prod(self.instance_shape))
 
-# %% ../../nbs/data/00_bags.ipynb #5d5bb661
-class _Storage(_Layout):
+# %% ../../nbs/data/00_bags.ipynb #6d7f2bd3
+class _Detailed(_Layout):
+    patients: Array | None = None
+    sites: Array | None = None
+    instance_ids: Array | None = None
+    instance_labels: Array | None = None
+    coords: Array | None = None
+    feature_names: tuple[Any, ...] | None = None
+
+    def _lay_out(self, sizes: Array, shape: tuple[int, ...], ids: Any, details: Details) -> None:
+        """Set everything but the instances themselves. `shape` is that of one instance."""
+        if unknown := details.keys() - Details.__annotations__.keys():
+            raise TypeError(f"Bags takes no argument {unknown.pop()!r}.")
+        self.ids = np.arange(len(sizes)) if ids is None else one_per_bag(ids, len(sizes), "ids")
+        self.offsets = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+        self.instance_shape = tuple(map(int, shape))
+        for name, values in details.items():
+            setattr(self, name, _checked(name, values, self.ids, self.sizes, self.n_features))
+
+    def _details(self, chosen: Array | None = None) -> Details:
+        """The details of all bags, or of those at the `chosen` positions."""
+        details: Any = {name: getattr(self, name) for name in Details.__annotations__}
+        if chosen is not None:
+            for names, rows in ((_PER_BAG, chosen), (_PER_INSTANCE, self.rows_of(chosen))):
+                details |= {n: details[n][rows] for n in names if details[n] is not None}
+        return cast(Details, details)
+
+# %% ../../nbs/data/00_bags.ipynb #c75ab173
+class _Storage(_Detailed):
     instances: Any
 
     @property
@@ -160,23 +163,33 @@ class _Storage(_Layout):
 
     def check_finite(self) -> None:
         """Raise a `ValueError` that locates the first NaN or infinity in memory, if any."""
-        if not self.in_memory:
-            return
-        values = self.instances.data if self.is_sparse else self.instances
-        if np.isfinite([values.min(initial=0), values.max(initial=0)]).all():
-            return
-        first = int(np.argmin(np.isfinite(values)))
-        row, column = divmod(first, self.n_features)
-        if self.is_sparse:
-            row, column = (int(index[first]) for index in self.instances.tocoo().coords)
-        bag, value = self.owners[row], "NaN" if np.isnan(values.flat[first]) else "infinity"
-        feature = self.feature_names[column] if self.feature_names else column
-        raise ValueError(
-            f"Bag {self.ids.tolist()[bag]!r} holds {value} "
-            f"at instance {row - self.offsets[bag]}, feature {feature!r}."
+        if self.in_memory:
+            _check_finite(self)
+
+    def __repr__(self) -> str:
+        return (
+            f"{type(self).__name__}({len(self):,} bags of {self.sizes.min():,} to "
+            f"{self.sizes.max():,} instances, {self.n_instances:,} in all, "
+            f"{describe(self.instance_shape)}{', sparse' * self.is_sparse})"
         )
 
-# %% ../../nbs/data/00_bags.ipynb #2f720933
+# %% ../../nbs/data/00_bags.ipynb #4fed48f6
+def _check_finite(bags: _Storage) -> None:
+    values = bags.instances.data if bags.is_sparse else bags.instances
+    if np.isfinite([values.min(initial=0), values.max(initial=0)]).all():
+        return
+    first = int(np.argmin(np.isfinite(values)))
+    row, column = divmod(first, bags.n_features)
+    if bags.is_sparse:
+        row, column = (int(index[first]) for index in bags.instances.tocoo().coords)
+    bag, value = bags.owners[row], "NaN" if np.isnan(values.flat[first]) else "infinity"
+    feature = bags.feature_names[column] if bags.feature_names else column
+    raise ValueError(
+        f"Bag {bags.ids.tolist()[bag]!r} holds {value} "
+        f"at instance {row - bags.offsets[bag]}, feature {feature!r}."
+    )
+
+# %% ../../nbs/data/00_bags.ipynb #ee600f2c
 class Bags(_Storage):
     """A sequence of (instances, features) arrays, stored as one matrix plus offsets.
 
@@ -249,10 +262,3 @@ class Bags(_Storage):
 
     def __iter__(self) -> Iterator[Array]:
         return (self[i] for i in range(len(self)))
-
-    def __repr__(self) -> str:
-        return (
-            f"{type(self).__name__}({len(self):,} bags of {self.sizes.min():,} to "
-            f"{self.sizes.max():,} instances, {self.n_instances:,} in all, "
-            f"{describe(self.instance_shape)}{', sparse' * self.is_sparse})"
-        )

@@ -19,7 +19,7 @@ from ..core.survey import common_columns, sums_and_extremes
 from ..core.validation import BagsLike, check_bags, check_per_bag
 from ..data.bags import Array, Bags
 
-# %% ../../nbs/evaluation/05_diagnosis.ipynb #c885ccda
+# %% ../../nbs/evaluation/05_diagnosis.ipynb #f158d8d7
 def _sorts(values: Array, own: Array) -> Array:
     """For each column of per-bag `values`: is its AUC beyond 0.95 either way, and beyond luck?"""
     n_own, n_rest = own.sum(), (~own).sum()
@@ -42,7 +42,7 @@ def _near_leaks(bags: Bags, labels: Array) -> dict[int, str]:
             found[int(columns[i])] = f"is constant in each bag, and nearly tells class {label!r}"
         is_mark = (highs[own] == highs.max(0)).all(0) & (highs[~own] == lows.min(0)).all(0)
         for i in np.flatnonzero(is_mark & _sorts(highs, own)):
-            if _has_two_values(common, i):
+            if _has_two_values(common, int(i)):
                 found[int(columns[i])] = f"marks instances in just the bags of class {label!r}"
     return {
         column: f"Feature {feature_name(bags, column)} may leak the label: it {how}."

@@ -101,7 +101,7 @@ class _LocallyScaledClassifier(PrototypeClassifier):
         scores = [alone.cpu().numpy() @ self.coef_ for _, alone in self._each_alone(bags)]
         return bags.split(np.concatenate(scores) + self.intercept_)
 
-# %% ../../nbs/stable/03_paper.ipynb #6bee301e
+# %% ../../nbs/stable/03_paper.ipynb #3e31e94e
 def _prepare_base(base: Any, random_state: int | None) -> Any:
     """A copy of the user's classifier, seeded, and ready for 0/1 labels."""
     base = clone(base, safe=False)
@@ -113,7 +113,7 @@ def _prepare_base(base: Any, random_state: int | None) -> Any:
             base.set_params(**{name: random_state})
     return base
 
-
+# %% ../../nbs/stable/03_paper.ipynb #1665afa1
 class PaperStableMIL(_LocallyScaledClassifier):
     """Algorithm 1 and Eqs. 9 and 10 of the StableMIL paper. `StableMIL.from_paper()` makes one.
 
