@@ -182,3 +182,9 @@ def test_a_model_trained_on_a_gpu_scores_alike_on_the_cpu(kind):
     on_gpu = model.decision_function(bags)
     assert_allclose(model.set_params(device="cpu").decision_function(bags), on_gpu, atol=0.05)
     assert model.score(bags, y) > 0.9
+
+
+def test_values_that_overflow_the_network_are_named(task):
+    model = MiNet(epochs=1).fit(task.train.bags, task.train.y)
+    with pytest.raises(ValueError, match="Bag 1 has values so large"):
+        model.predict([np.zeros((2, 3)), np.full((2, 3), 1e200)])

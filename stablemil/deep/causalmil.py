@@ -137,7 +137,7 @@ _PAPER: dict[str, Any] = {
     **{"anneal": False, "augment": None, "screen": False},
 }
 
-# %% ../../nbs/deep/09_causalmil.ipynb #8e82bc4d
+# %% ../../nbs/deep/09_causalmil.ipynb #4c45b877
 class CausalMIL(_Objective):
     """A variational autoencoder whose latents are classified, and max-pooled over the bag.
 
@@ -158,7 +158,8 @@ class CausalMIL(_Objective):
 
         `network` is "grey", "colon" or "coloured"; by default the one for the instances' shape.
         """
-        return cls(**_PAPER | {"encoder": network} | parameters)
+        parameters.setdefault("encoder", network)
+        return cls(**_PAPER | parameters)
 
     def _network(self) -> BagNetwork:
         self._check_objective()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_weights', 'DeepClassifier']
 
-# %% ../../nbs/deep/05_estimator.ipynb #e37a34ec
+# %% ../../nbs/deep/05_estimator.ipynb #41f15da5
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
@@ -18,7 +18,6 @@ from typing import Any, Literal
 
 import joblib
 import numpy as np
-import pandas as pd
 import torch
 from numpy.random import Generator
 from sklearn.utils import check_random_state
@@ -41,7 +40,7 @@ from stablemil.deep.networks import (
     network_shape,
 )
 from .published_networks import PUBLISHED, Published
-from .training import BagNetwork, Schedule, train
+from .training import BagNetwork, Schedule, history_table, train
 
 # %% ../../nbs/deep/05_estimator.ipynb #3365d442
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -154,7 +153,7 @@ class _Parts(_Settings):
         x = x / np.where(self.factor_ > 0, self.factor_, np.inf) + self.centre_
         return x.reshape(-1, *self.instance_shape_)
 
-# %% ../../nbs/deep/05_estimator.ipynb #0deb33bd
+# %% ../../nbs/deep/05_estimator.ipynb #48e6aed4
 class _Trained(_Parts):
     _limit = 2**31  # the most instances of one bag in a step
 
@@ -195,18 +194,17 @@ class _Trained(_Parts):
         self._learn_scaling(bags, positive)
         seed = int(check_random_state(self.random_state).randint(2**31))
         schedule = Schedule(self.epochs, self.learning_rate, self.weight_decay, self.anneal)
-        bfloat16 = gains_from_bfloat16(device) and len(self._shape) == 3
-        with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():  # type: ignore[no-untyped-call]
+        faster = gains_from_bfloat16(device) and len(self._shape) == 3
+        use_bfloat16 = faster if self.precision == "auto" else self.precision == "bfloat16"
+        with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
             torch.manual_seed(seed)
             self.network_ = self._network().to(device)
-            self.network_.encoder.bfloat16 = (
-                bfloat16 if self.precision == "auto" else self.precision == "bfloat16"
-            )  # type: ignore[union-attr]
+            self.network_.encoder.use_bfloat16 = use_bfloat16
             feed, file = self._feed(bags, positive), self._checkpoint_file(bags, positive, *others)
             self.history_ = train(self.network_, feed, schedule, seed, file, self.progress)
         self.best_epoch_ = int(self.history_.loss[::-1].idxmin())
 
-# %% ../../nbs/deep/05_estimator.ipynb #7bb023f8
+# %% ../../nbs/deep/05_estimator.ipynb #19d3d090
 _PerInstance = Callable[[Tensor], Tensor]
 _Pool = Callable[[Tensor, Segments], tuple[Tensor, ...]]
 
@@ -220,7 +218,13 @@ def _runs(bags: Bags) -> Iterator[tuple[int, int]]:
         yield first, stop
         first = stop
 
-# %% ../../nbs/deep/05_estimator.ipynb #13ad0429
+
+def _check_finite(described: Tensor, bags: Bags, first: int) -> None:
+    for row in (~described.isfinite().all(1)).nonzero()[:1, 0].tolist():
+        name = bags.ids.tolist()[bags.owners[bags.offsets[first] + row]]
+        raise ValueError(f"Bag {name!r} has values so large that the network overflows.")
+
+# %% ../../nbs/deep/05_estimator.ipynb #c9444c5a
 class DeepClassifier(_Trained):
     """A bag classifier that trains a network.
 
@@ -251,6 +255,7 @@ class DeepClassifier(_Trained):
         results, describe = [], describe or self.network_.describe
         for first, stop in _runs(bags):
             described = self._each(bags, describe, range(*bags.offsets[[first, stop]]))
+            _check_finite(described, bags, first)
             pooled = pool(described, Segments(bags.sizes[first:stop], described.device))
             results.append([values.double().cpu().numpy() for values in pooled])
         return [np.concatenate(parts) for parts in zip(*results, strict=True)]
@@ -264,25 +269,22 @@ class DeepClassifier(_Trained):
         return bags.split(self._pooled(bags, self.network_.pool)[1])
 
     def _saved_state(self) -> dict[str, Any]:
-        weights = (
-            {n: t.cpu().contiguous().numpy() for n, t in self.network_.state_dict().items()}
-            if "network_" in vars(self)
-            else None
-        )
-        arrays = {"network_": weights, "history_": self.history_.to_dict("list")} if weights else {}
-        return super()._saved_state() | arrays
+        state = super()._saved_state()
+        if "network_" in state:  # a model of several classes holds its networks in `estimators_`
+            weights = self.network_.state_dict().items()
+            state["network_"] = {name: t.cpu().contiguous().numpy() for name, t in weights}
+            state["history_"] = self.history_.to_dict("list")
+        return state
 
     def _restore(self, state: dict[str, Any]) -> None:
         super()._restore(state)
-        if "network_" in state:  # a model of several classes holds its networks in `estimators_`
-            with torch.random.fork_rng([]):
-                self.network_ = self._network().eval()
-            try:
-                self.network_.load_state_dict(
-                    {n: torch.tensor(a) for n, a in state["network_"].items()}
-                )
-            except RuntimeError as error:
-                raise ValueError(f"The saved weights do not fit the encoder: {error}") from error
-            self.history_ = (
-                pd.DataFrame(state["history_"]).rename(lambda row: row + 1).rename_axis("epoch")
-            )
+        if "network_" not in state:
+            return
+        self.history_ = history_table(state["history_"])
+        weights = {name: torch.tensor(array) for name, array in state["network_"].items()}
+        with torch.random.fork_rng([]):
+            self.network_ = self._network().eval()
+        try:
+            self.network_.load_state_dict(weights)
+        except RuntimeError as error:
+            raise ValueError(f"The saved weights do not fit the encoder: {error}") from error

@@ -67,16 +67,16 @@ def gains_from_bfloat16(device: torch.device) -> bool:
         return torch.cuda.get_device_capability(device)[0] >= 8
     return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
 
-# %% ../../nbs/deep/00_networks.ipynb #daa9ee80
+# %% ../../nbs/deep/00_networks.ipynb #dcca2f54
 class Encoder(nn.Module):
     """Runs `layers` in the precision and layout that suit them. It gives `width` features."""
 
     def __init__(self, layers: nn.Module, shape: Shape, channels_last: bool = False) -> None:
         super().__init__()
-        self.layers, self.bfloat16 = layers, False
+        self.layers, self.use_bfloat16 = layers, False
         self.channels_last = channels_last and len(shape) == 3
         if self.channels_last:
-            self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self.to(memory_format=torch.channels_last)
         try:
             with torch.no_grad():
                 self.width = self.eval()(torch.zeros(2, *shape)).shape[1]
@@ -87,5 +87,7 @@ class Encoder(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.channels_last:
             x = x.contiguous(memory_format=torch.channels_last)
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=self.bfloat16 and self.training):
+        with torch.autocast(
+            x.device.type, torch.bfloat16, enabled=self.use_bfloat16 and self.training
+        ):
             return self.layers(x).reshape(len(x), -1).float()
