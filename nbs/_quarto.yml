@@ -1,19 +1,28 @@
+# nbdev.yml is left out: nbdev rewrites it with the site's address, and the project has none.
+metadata-files: [sidebar.yml]
+
 project:
   type: website
-
-format:
-  html:
-    theme: cosmo
-    toc: true
-    html-math-method: mathml
-  gfm:
-    filters: [readme_links.lua]
+  output-dir: _docs
 
 website:
+  title: stablemil
+  page-navigation: true
   navbar:
     background: primary
     search: true
-  sidebar:
-    style: floating
+    left:
+      - { text: Tutorials, href: tutorials/01_first_steps.ipynb }
+      - { text: Methods, href: guide/01_choosing.ipynb }
+      - { text: Results, href: experiments/99_reproduce.ipynb }
+      - { text: Reference, href: api.ipynb }
 
-metadata-files: [nbdev.yml, sidebar.yml]
+filters: [readme_links.lua]
+
+format:
+  html:
+    theme: [cosmo, styles.scss]
+    toc: true
+    html-math-method: mathml # needs no script or font from the web
+    html-table-processing: none
+    grid: { sidebar-width: 280px, body-width: 900px, margin-width: 220px }

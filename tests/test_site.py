@@ -1,0 +1,99 @@
+"""What can be known of the docs site without Quarto, and the checker of the built one."""
+
+import json
+import re
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from fastcore.nbio import read_nb
+from markdown_it import MarkdownIt
+from nbdev.config import nbpath2html
+from nbdev.processors import FilterDefaults
+from site_checker import find_faults
+
+ROOT = Path(__file__).parents[1]
+NBS = ROOT / "nbs"
+NOTEBOOKS = [p for p in sorted(NBS.rglob("*.ipynb")) if ".ipynb_checkpoints" not in p.parts]
+
+
+def sources(notebook, kind):
+    cells = json.loads(notebook.read_text(encoding="utf-8"))["cells"]
+    return ["".join(cell["source"]) for cell in cells if cell["cell_type"] == kind]
+
+
+def relative_links(markdown):
+    tokens = [child for token in MarkdownIt().parse(markdown) for child in token.children or ()]
+    targets = [token.attrs.get("href") or token.attrs.get("src") for token in tokens]
+    return [target.partition("#")[0] for target in targets if target and ":" not in target]
+
+
+def test_sidebar_names_each_notebook_once():
+    listed = re.findall(r"\S+\.ipynb", (NBS / "sidebar.yml").read_text(encoding="utf-8"))
+    assert Counter(listed) == Counter(path.relative_to(NBS).as_posix() for path in NOTEBOOKS)
+
+
+def test_no_two_notebooks_make_the_same_page():
+    pages = Counter(nbpath2html(path) for path in NOTEBOOKS)  # drops the number in front
+    assert [page for page, count in pages.items() if count > 1] == []
+
+
+def test_relative_links_lead_somewhere():
+    texts = [(path, text) for path in NOTEBOOKS for text in sources(path, "markdown")]
+    for path in [*ROOT.glob("*.md"), *ROOT.glob("benchmarks/*.md")]:
+        texts.append((path, path.read_text(encoding="utf-8")))
+    links = [(path, link) for path, text in texts for link in relative_links(text)]
+    assert len(links) > len(NOTEBOOKS)
+    dead = [f"{p.relative_to(ROOT)}: {link}" for p, link in links if not (p.parent / link).exists()]
+    assert dead == []
+
+
+def test_notebooks_that_need_data_say_where_it_goes():
+    for path in NOTEBOOKS:
+        if any("#| realdata" in source for source in sources(path, "code")):
+            prose = "\n".join(sources(path, "markdown"))
+            assert re.search(r"02_folder\.ipynb|data/index\.ipynb|STABLEMIL_DATA", prose), path
+
+
+def test_every_notebook_becomes_a_page(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    for path in NOTEBOOKS:
+        notebook = read_nb(path)
+        FilterDefaults()(notebook)
+        assert {"title", "description"} <= set(notebook.frontmatter_), path
+        assert not any(re.match(r"#\| *(export|hide)", c.source) for c in notebook.cells), path
+
+
+GOOD = r"""<h2 id="limits">It costs $5 or $6</h2><a href="#limits">x</a><a href="./">x</a>
+<a href="https://example.org">x</a><img src="dot.png"><code>\alpha [a](b)</code>
+<math><annotation>\alpha</annotation></math>"""
+
+
+@pytest.mark.parametrize(
+    ("html", "fault"),
+    [
+        ("", None),
+        ('<a href="gone.html">x</a>', "leads nowhere"),
+        ('<a href="/index.html">x</a>', "leads nowhere"),  # the site may lie under any path
+        ('<a href="index.html#gone">x</a>', "no such anchor"),
+        ('<img src="gone.png">', "leads nowhere"),
+        ('<script src="https://example.org/a.js"></script>', "loads from another host"),
+        ('<link href="//example.org/a.css">', "loads from another host"),
+        (r'<span class="math">\frac{a}{b}</span>', "raw LaTeX"),
+        ("<p>where $x$ is</p>", "raw LaTeX"),
+        ("<p>| a | b | |---|---|</p>", "raw Markdown"),
+        ("<pre><code><span>#| export</span></code></pre>", "leaked directive"),
+        ('<div class="cell-output cell-output-error"></div>', "stored traceback"),
+    ],
+)
+def test_checker_finds_each_kind_of_fault(tmp_path, html, fault):
+    (tmp_path / "dot.png").touch()
+    (tmp_path / "index.html").write_text(GOOD + html)
+    found = [line.split(": ")[1] for line in find_faults(tmp_path)]
+    assert found == ([fault] if fault else [])
+
+
+def test_a_partial_site_may_lack_pages_but_not_pictures(tmp_path):
+    assert find_faults(tmp_path, is_partial=True) == [f"{tmp_path.resolve()}: no pages"]
+    (tmp_path / "index.html").write_text('<a href="gone.html">x</a><img src="gone.png">')
+    assert find_faults(tmp_path, is_partial=True) == ["index.html: leads nowhere: gone.png"]
