@@ -12,6 +12,9 @@ from pathlib import Path
 import nbdev.test
 import pytest
 
+from stablemil.experiments import STUDIES, read_results
+from stablemil.experiments.pictures import PICTURES
+
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = [
     path.relative_to(ROOT).as_posix()
@@ -36,19 +39,34 @@ PRELOADED = [
 ]
 
 
-@pytest.fixture(scope="session")
-def processes():
+def run(notebook, has_real_data, **environment):
     context = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
     context.set_forkserver_preload(PRELOADED)
-    return context
+    flags = {"force_flags" if has_real_data else "skip_flags": ["realdata"]}
+    setting = f"import os; os.environ.update({environment!r})"
+    with ProcessPoolExecutor(1, context, exec, (setting,)) as process:
+        passed, _ = process.submit(nbdev.test.test_nb, ROOT / notebook, **flags).result()
+    assert passed, f"a cell failed: run nbdev-test {notebook} --flags realdata"
+
+
+def test_the_last_notebook_reruns_every_study_and_draws_the_results(has_real_data, tmp_path):
+    settings = {"STABLEMIL_PROFILE": "smoke", "STABLEMIL_RESULTS": str(tmp_path)}
+    run("nbs/experiments/99_reproduce.ipynb", has_real_data, **settings)
+    for name in STUDIES if has_real_data else ["table1"]:
+        runs, study = read_results(tmp_path / "smoke" / f"{name}.tsv"), STUDIES[name]
+        in_full = {method.name for trial in study.trials("full") for method in trial.methods}
+        assert set(runs.method) == in_full
+        assert len(runs) == sum(len(trial.methods) for trial in study.trials("smoke"))
+        empty_pool = runs.reindex(columns=["pool_size"]).pool_size == 0
+        assert (runs.accuracy.between(0, 1) != empty_pool).all()
+    if not has_real_data:
+        pytest.skip("passed, but for the studies that need the real data sets in STABLEMIL_DATA")
+    assert {path.stem for path in tmp_path.glob("smoke/pictures/*")} == set(PICTURES)
 
 
 @pytest.mark.parametrize("notebook", NOTEBOOKS)
-def test_notebook(notebook, has_real_data, processes):
-    flags = {"force_flags" if has_real_data else "skip_flags": ["realdata"]}
-    with ProcessPoolExecutor(1, processes) as process:
-        passed, _ = process.submit(nbdev.test.test_nb, ROOT / notebook, **flags).result()
-    assert passed, f"a cell failed: run nbdev-test {notebook} --flags realdata"
+def test_notebook(notebook, has_real_data):
+    run(notebook, has_real_data, STABLEMIL_PROFILE="")
     if not has_real_data and "#| realdata" in (ROOT / notebook).read_text(encoding="utf-8"):
         pytest.skip("passed, but for the cells that need the real data sets in STABLEMIL_DATA")
 

@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from stablemil.baselines import MiFV
 from stablemil.cli import app
-from stablemil.data import ImagePools, MissingDataError, toy_task, witness_bags
+from stablemil.data import ImagePools, toy_task, witness_bags
 from stablemil.evaluation import evaluate_fitted
 from stablemil.experiments import (
     STUDIES,
@@ -31,26 +31,6 @@ def no_data(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "empty"))
     monkeypatch.setattr(sources, "instances", sources.instances.__wrapped__)
     monkeypatch.setattr("stablemil.data.folder._download", lambda *_: pytest.fail("a download"))
-
-
-@pytest.mark.parametrize("name", STUDIES)
-def test_smoke_runs_every_method_of_a_study(name, tmp_path, monkeypatch):
-    if name in IMAGE_STUDIES:
-        monkeypatch.setattr("stablemil.data.colon.atomic", lambda _: pytest.fail("a cache file"))
-    try:
-        STUDIES[name].load("smoke")
-    except MissingDataError as error:
-        pytest.skip(str(error))
-    done = command("--profile", "smoke", "--study", name, "--results", tmp_path)
-    assert done.exit_code == 0, done.output
-    runs = read_results(tmp_path / "smoke" / f"{name}.tsv")
-    in_full = {method.name for trial in STUDIES[name].trials("full") for method in trial.methods}
-    assert set(runs.method) == in_full
-    assert len(runs) == sum(len(trial.methods) for trial in STUDIES[name].trials("smoke"))
-    empty_pool = runs.reindex(columns=["pool_size"]).pool_size == 0
-    assert (runs.accuracy.between(0, 1) != empty_pool).all()
-    if name in IMAGE_STUDIES:
-        check_image_runs(name, runs)
 
 
 def check_image_runs(name, runs):

@@ -36,7 +36,7 @@ def demo(
         result.picture().savefig(temporary, dpi=130, format=output.suffix[1:] or "png")
     typer.echo(f"Saved the picture of causes and background to {output}", err=True)
 
-# %% ../../nbs/cli/07_studies.ipynb #0835108f
+# %% ../../nbs/cli/07_studies.ipynb #d734b1fd
 def reproduce(
     profile: Annotated[
         str, typer.Option(help="smoke (a quick check), cpu (few repeats) or full (the paper's).")
@@ -69,7 +69,7 @@ def reproduce(
             typer.echo(f"{name}: skipped, as its data is absent")
         else:
             counts = f"{outcome.ran} run, {outcome.kept} kept, {len(outcome.failures)} failed"
-            typer.echo(f"{name}: {counts}, in {results / profile / name}.tsv")
+            typer.echo(f"{name}: {counts}, in {results / profile}")
     done = [outcome for outcome in outcomes.values() if outcome is not None]
     if not done or any(outcome.failures for outcome in done):
         raise typer.Exit(1)

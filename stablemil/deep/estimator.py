@@ -224,7 +224,7 @@ def _check_finite(described: Tensor, bags: Bags, first: int) -> None:
         name = bags.ids.tolist()[bags.owners[bags.offsets[first] + row]]
         raise ValueError(f"Bag {name!r} has values so large that the network overflows.")
 
-# %% ../../nbs/deep/05_estimator.ipynb #c9444c5a
+# %% ../../nbs/deep/05_estimator.ipynb #5617e13e
 class DeepClassifier(_Trained):
     """A bag classifier that trains a network.
 
@@ -269,17 +269,12 @@ class DeepClassifier(_Trained):
         return bags.split(self._pooled(bags, self.network_.pool)[1])
 
     def _saved_state(self) -> dict[str, Any]:
-        state = super()._saved_state()
-        if "network_" in state:  # a model of several classes holds its networks in `estimators_`
-            weights = self.network_.state_dict().items()
-            state["network_"] = {name: t.cpu().contiguous().numpy() for name, t in weights}
-            state["history_"] = self.history_.to_dict("list")
-        return state
+        weights = {n: t.cpu().contiguous().numpy() for n, t in self.network_.state_dict().items()}
+        plain = {"network_": weights, "history_": self.history_.to_dict("list")}
+        return super()._saved_state() | plain
 
     def _restore(self, state: dict[str, Any]) -> None:
         super()._restore(state)
-        if "network_" not in state:
-            return
         self.history_ = history_table(state["history_"])
         weights = {name: torch.tensor(array) for name, array in state["network_"].items()}
         with torch.random.fork_rng([]):

@@ -6,8 +6,7 @@
 __all__ = ['CAUSAL', 'OBJECTIVE', 'PAPER', 'MINET', 'ATTENTION', 'KERNEL', 'MIVAE', 'SUPERVISED', 'EVERY', 'VARIANTS', 'SIZES',
            'IMAGE_STUDIES', 'Size', 'image_pools', 'ImageStudy']
 
-# %% ../../nbs/experiments/11_image_studies.ipynb #a64aeb7e
-import time
+# %% ../../nbs/experiments/11_image_studies.ipynb #cd7b053a
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -138,15 +137,14 @@ def _score(name: str, model: Any, bags: Bags) -> dict[str, float]:
     metrics["instance_ap"] = average_precision_score(truth, scores)
     return metrics | {"prevalence": truth.mean(), "accuracy": np.mean(called == y)}
 
-# %% ../../nbs/experiments/11_image_studies.ipynb #d296b193
+# %% ../../nbs/experiments/11_image_studies.ipynb #d9f81daa
 def _measure(name: str, network: str, size: Size, data: _Data, seed: int) -> dict[str, float]:
     options: dict[str, Any] = {"augment": "tissue"} if network == "colon" else {}
     options |= {} if size.epochs is None else {"epochs": size.epochs}
     model = _model(name, network, progress=False, random_state=seed, **options)
-    (y, truth), start = _labels(data.train), time.perf_counter()
+    y, truth = _labels(data.train)
     model.fit(data.train, y, *([data.train.split(truth)] if name == SUPERVISED else []))
-    metrics: dict[str, float] = {"fit_seconds": time.perf_counter() - start}
-    metrics |= _score(name, model, data.test)
+    metrics = _score(name, model, data.test)
     if data.unshifted is not None:
         unshifted = _score(name, model, data.unshifted)
         metrics["unshifted_instance_accuracy"] = unshifted["instance_accuracy"]

@@ -60,7 +60,7 @@ def paired_table(runs: pd.DataFrame, method: str = CAUSAL) -> pd.DataFrame:
     counts = {"wins": lambda lead: (lead > 0).sum(), "losses": lambda lead: (lead < 0).sum()}
     return leads.agg(lead="mean", standard_error="sem", **counts)
 
-# %% ../../nbs/experiments/12_image_tables.ipynb #9df25890
+# %% ../../nbs/experiments/12_image_tables.ipynb #61af75a8
 def gap_closed(runs: pd.DataFrame) -> float:
     """The share of the gap in instance average precision, over the trials that ran all three."""
     scored = by_scoring(runs)
@@ -71,9 +71,9 @@ def gap_closed(runs: pd.DataFrame) -> float:
 
 
 def targets_table(runs: pd.DataFrame) -> pd.DataFrame:
-    """A row per task, class and method: average precision, prevalence and the time to fit."""
+    """A row per task, class and method: average precision, prevalence and CPU time."""
     groups = by_scoring(runs).groupby(["task", "target", "method"])
-    return groups[["instance_ap", "prevalence", "fit_seconds"]].mean()
+    return groups[["instance_ap", "prevalence", "cpu_seconds"]].mean()
 
 
 def coloured_table(runs: pd.DataFrame) -> pd.DataFrame:
