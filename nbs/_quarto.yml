@@ -17,7 +17,7 @@ website:
       - { text: Results, href: experiments/99_reproduce.ipynb }
       - { text: Reference, href: api.ipynb }
 
-filters: [readme_links.lua]
+filters: [readme_links.lua, maths.lua]
 
 format:
   html:

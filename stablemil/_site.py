@@ -5,11 +5,15 @@
 # %% auto #0
 __all__ = ['PageMaker']
 
-# %% ../nbs/guide/05_site.ipynb #b438f1ed
+# %% ../nbs/guide/05_site.ipynb #0db984e4
 import ast
+import base64
+import io
 import re
 from pathlib import Path
 from typing import Any
+
+from PIL import Image
 
 # %% ../nbs/guide/05_site.ipynb #03db16a4
 _Definition = ast.FunctionDef | ast.ClassDef
@@ -60,9 +64,17 @@ def _signature(node: _Definition) -> str:
         return line
     return "\n".join([f"{start}(", *(f"    {text}," for text in parameters), f"){end}"])
 
-# %% ../nbs/guide/05_site.ipynb #46dd3c87
+# %% ../nbs/guide/05_site.ipynb #bb97bdd7
 def _public(nodes: list[ast.stmt]) -> list[_Definition]:
     return [node for node in nodes if isinstance(node, _Definition) and node.name[0] != "_"]
+
+
+def _absorb(node: ast.ClassDef, private: dict[str, ast.ClassDef]) -> None:
+    """Give a class the members and bases of its private bases, which have no entry of their own."""
+    while base := next((base for base in node.bases if ast.unparse(base) in private), None):
+        parent, own = private[ast.unparse(base)], {member.name for member in _public(node.body)}
+        node.bases = [other for other in node.bases if other is not base] + parent.bases
+        node.body += [member for member in _public(parent.body) if member.name not in own]
 
 
 def _entry(node: _Definition) -> str:
@@ -71,14 +83,20 @@ def _entry(node: _Definition) -> str:
         parts += [_entry(member) for member in _public(node.body) if ast.get_docstring(member)]
     return "::: {.definition}\n\n" + "\n\n".join(parts) + "\n\n:::"
 
-
-def _exported(source: str, is_shown: bool) -> str:
+# %% ../nbs/guide/05_site.ipynb #58112c91
+def _exported(source: str, is_shown: bool, private: dict[str, ast.ClassDef]) -> str:
+    """The Markdown of an exported cell. `private` gathers the notebook's private classes."""
+    source = re.sub(r"\A(#\|.*\n)+", "", source)
     code = f"````python\n{source.strip()}\n````"
     if is_shown:
         return code
     names = []
     body = ast.parse(source).body
     for node in body:
+        if isinstance(node, ast.ClassDef):
+            _absorb(node, private)
+            if node.name[0] == "_":
+                private[node.name] = node
         if isinstance(node, _Definition):
             names.append(node.name)
         elif isinstance(node, ast.Assign | ast.AnnAssign):
@@ -92,7 +110,7 @@ def _exported(source: str, is_shown: bool) -> str:
     folded = f'<details class="source"><summary>{summary}</summary>\n\n{code}\n\n</details>'
     return "\n\n".join([*entries, folded])
 
-# %% ../nbs/guide/05_site.ipynb #521c84b5
+# %% ../nbs/guide/05_site.ipynb #e86faeab
 def _pasted(path: Path) -> str:
     def moved(link: re.Match[str]) -> str:
         _, is_notebook, page = link[2].partition("nbs/")
@@ -108,12 +126,21 @@ def _inline_html(output: Any) -> None:
         html = re.sub(r"<style scoped>.*?</style>", "", html, flags=re.DOTALL)
         output["data"]["text/markdown"] = f"```{{=html}}\n{html}\n```"
 
-# %% ../nbs/guide/05_site.ipynb #0239d3ac
+
+def _size_figure(output: Any) -> None:
+    """Show a figure at 110 pixels to the inch, so that its text is as large as the page's."""
+    if png := "".join(output.get("data", {}).get("image/png", "")):
+        image = Image.open(io.BytesIO(base64.b64decode(png)))
+        dpi = image.info.get("dpi", (110,))[0]
+        output["metadata"] = {"image/png": {"width": round(image.width * 110 / dpi)}}
+
+# %% ../nbs/guide/05_site.ipynb #5172b6ed
 class PageMaker:
     """An nbdev processor that turns exported cells, and links to Markdown files, into prose."""
 
     def __init__(self, nb: Any) -> None:
         self.folder = Path(nb.path_).parent
+        self.private: dict[str, ast.ClassDef] = {}
 
     def __call__(self, cell: Any) -> None:
         if cell.cell_type == "markdown":
@@ -122,9 +149,11 @@ class PageMaker:
         elif "default_exp" in cell.directives_:
             cell.source = None
         elif {"export", "exports", "exporti"} & set(cell.directives_):
-            cell.source = _exported(cell.source, "exports" in cell.directives_) or None
+            is_shown = "exports" in cell.directives_
+            cell.source = _exported(cell.source, is_shown, self.private) or None
             cell.cell_type = "markdown"
             for key in ("outputs", "execution_count"):
                 cell.pop(key, None)
         for output in cell.get("outputs", []):
             _inline_html(output)
+            _size_figure(output)

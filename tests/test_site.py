@@ -61,7 +61,8 @@ def test_every_notebook_becomes_a_page(monkeypatch):
         notebook = read_nb(path)
         FilterDefaults()(notebook)
         assert {"title", "description"} <= set(notebook.frontmatter_), path
-        assert not any(re.match(r"#\| *(export|hide)", c.source) for c in notebook.cells), path
+        page = "\n".join(cell.source for cell in notebook.cells)
+        assert not re.search(r"^#\| *(export|hide|default_exp)", page, re.MULTILINE), path
 
 
 GOOD = r"""<h2 id="limits">It costs $5 or $6</h2><a href="#limits">x</a><a href="./">x</a>
