@@ -535,6 +535,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                          'stablemil/core/validation.py'),
                                            'stablemil.core.validation._listed': ( 'core/validation.html#_listed',
                                                                                   'stablemil/core/validation.py'),
+                                           'stablemil.core.validation._respelled': ( 'core/validation.html#_respelled',
+                                                                                     'stablemil/core/validation.py'),
                                            'stablemil.core.validation._with_columns': ( 'core/validation.html#_with_columns',
                                                                                         'stablemil/core/validation.py'),
                                            'stablemil.core.validation.check_bags': ( 'core/validation.html#check_bags',

@@ -31,15 +31,24 @@ def warn_user(message: str, category: type[Warning] = UserWarning) -> None:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
 
-# %% ../../nbs/core/00_validation.ipynb #efef9e3e
+# %% ../../nbs/core/00_validation.ipynb #3855f94d
 def _listed(names: list[str]) -> str:
     return ", ".join(map(repr, names[:5])) + f" and {len(names) - 5} more" * (len(names) > 5)
+
+
+def _respelled(names: list[str], needed: list[str]) -> list[str]:
+    """`names`, with each one that differs from a lacking column only in letter case corrected."""
+    lacking, known = set(needed) - set(names), set(needed)
+    spellings = {name.casefold(): name for name in lacking}
+    if len(spellings) < len(lacking):  # two needed columns differ only in case
+        return names
+    return [name if name in known else spellings.get(name.casefold(), name) for name in names]
 
 
 def match_columns(given: Iterable[Any], wanted: Iterable[Any]) -> list[int] | None:
     """The position of each `wanted` column among those `given`, or None if they are the same."""
     names, needed = [str(name) for name in given], [str(name) for name in wanted]
-    if names == needed:
+    if (names := _respelled(names, needed)) == needed:
         return None
     places, counts, known = {name: i for i, name in enumerate(names)}, Counter(names), set(needed)
     if missing := [name for name in needed if name not in places]:
