@@ -2134,6 +2134,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                         'stablemil/stable/learning.py'),
                                            'stablemil.stable.learning._Steps._views': ( 'stable/learning.html#_steps._views',
                                                                                         'stablemil/stable/learning.py'),
+                                           'stablemil.stable.learning._association': ( 'stable/learning.html#_association',
+                                                                                       'stablemil/stable/learning.py'),
                                            'stablemil.stable.learning._embed': ( 'stable/learning.html#_embed',
                                                                                  'stablemil/stable/learning.py'),
                                            'stablemil.stable.learning._expansion': ( 'stable/learning.html#_expansion',

@@ -64,7 +64,7 @@ def find_faults(site, is_partial=False):
             target = (path.parent / unquote(parts.path)).resolve() if parts.path else path
             target = target / "index.html" if target.is_dir() else target
             if not (target.is_relative_to(site) and target.exists()):
-                if not (is_partial and target.suffix == ".html"):
+                if not (is_partial and target.suffix in (".html", ".ipynb")):
                     found.append(f"leads nowhere: {address}")
             elif target.suffix == ".ipynb":
                 found.append(f"leads to a notebook and not its page: {address}")
