@@ -23,7 +23,7 @@ from .offsets import warn_if_sites_predict
 from .paper import PaperStableMIL
 from .scanning import Pooled, score_instances
 
-# %% ../../nbs/stable/11_default.ipynb #cbe57a83
+# %% ../../nbs/stable/11_default.ipynb #fb17819d
 class _Scoring(SearchedClassifier):
     def instance_scores(self, bags: BagsLike) -> list[Array]:
         """For each instance, the log-odds of the positive class that it would get as a bag."""
@@ -43,7 +43,7 @@ class _Scoring(SearchedClassifier):
         if judges is None:
             by_fold, judges = f, np.zeros(len(negatives.sizes), dtype=int)
         votes = count_votes(by_fold, negatives, judges, self.causes_, self._log_odds)
-        association = self._detector(*self.association_)(instances)
+        association = self._detector(*self.association_, self.axes_)(instances)
         return np.column_stack([self.slope_ * f + self.intercept_, association, votes])
 
 # %% ../../nbs/stable/11_default.ipynb #12870c1a
