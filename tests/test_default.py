@@ -11,6 +11,7 @@ from sklearn.model_selection import StratifiedKFold, cross_val_score
 
 from stablemil import Bags, SiteWarning, StableMIL, WeakSignalWarning, instance_effects
 from stablemil.data import CLASSIC_SETS, background_shift, load_classic, stain_shift, toy_task
+from stablemil.data.toy import toy_instances
 
 
 def clouds(distance, n_features=20):
@@ -178,3 +179,14 @@ def test_costs_little_when_nothing_shifts(real_data):
 
 def test_finds_a_cause_that_differs_in_one_feature_of_fifty():
     assert shifted_accuracy(toy_task(n_features=50, bag_size=(15, 25), random_state=100)) > 0.7
+
+
+def test_a_stain_that_the_model_removes_is_still_shown_as_background():
+    x, classes = toy_instances(("other", "dog"), 10, 0)
+    task = stain_shift(x, classes, "dog", strength=2.0, n_train=80, n_test=40, random_state=0)
+    model = StableMIL(n_starts=4, n_landmarks=100, random_state=0)
+    evidence = model.fit(task.train.bags, task.train.y).explain(task.test.bags)
+    ordinary = ~np.concatenate(task.test.instance_labels)
+    stained = task.test.sites[task.test.bags.owners] == 1
+    assert model.score(task.test.bags, task.test.y) > 0.85
+    assert (evidence.association[ordinary & stained] > 1 / 3).mean() > 0.8

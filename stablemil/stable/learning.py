@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Seen', 'arrange', 'Outcome', 'Job', 'Scanned', 'SearchedClassifier']
 
-# %% ../../nbs/stable/10e_learning.ipynb #b84a0e61
+# %% ../../nbs/stable/10e_learning.ipynb #65e80da7
 import warnings
 from copy import copy
 from dataclasses import dataclass, replace
@@ -26,13 +26,14 @@ from .audit import trust
 from .contest import propensity
 from .crossfit import Folds, calibrate
 from .evidence import fit_association
+from .features import kernel_gamma
 from .novelty import learn_novelty
 from .offsets import hidden_offsets, site_offsets, without
 from .projection import Projection, principal_axes, project_rows
 from .scanning import Detector, Pooled, favourites, scan
 from .screening import WorkingSet, bag_means, bags_that_fit, draw_working_set, quota
 from .search import Found, Recipe, are_alike, holds_many_causes, search
-from .witnesses import Concepts, sharpen, spread
+from .witnesses import Concepts, draw_landmarks, sharpen, spread
 
 # %% ../../nbs/stable/10e_learning.ipynb #c25527bc
 @dataclass(frozen=True)
@@ -82,10 +83,19 @@ class _Steps(ScaledClassifier):
             return spread(z, folds, found.scores, found.concepts.features, rng)
         return sharpen(z, folds, found.matching, found.scores, found.concepts.features, rng)
 
-# %% ../../nbs/stable/10e_learning.ipynb #badfc6f7
+# %% ../../nbs/stable/10e_learning.ipynb #9f3f8d8d
 def _expansion(concepts: Concepts, weights: Tensor) -> tuple[Array, float, Array]:
     features = concepts.features
     alpha = features.whitener @ weights.double()
+    return features.landmarks.cpu().numpy(), features.gamma, alpha.cpu().numpy()
+
+
+def _association(z: Tensor, folds: Folds, causes: Tensor, count: int) -> tuple[Array, float, Array]:
+    """It sees all directions, since those that the winning view drops hold the backgrounds."""
+    rng = RandomState(0)
+    priority = torch.from_numpy(rng.rand(len(z))).to(z)
+    features = draw_landmarks(z, priority, count, kernel_gamma(z, rng))
+    alpha = features.whitener @ fit_association(features(z), folds, causes).double()
     return features.landmarks.cpu().numpy(), features.gamma, alpha.cpu().numpy()
 
 
@@ -108,7 +118,7 @@ class Outcome:
     alike: bool  # whether the instances of a bag resemble each other
     field: tuple[Array, float, Array]  # a sum of kernels for each concept, from the winner down
 
-# %% ../../nbs/stable/10e_learning.ipynb #e35fcc63
+# %% ../../nbs/stable/10e_learning.ipynb #66fbd86e
 class _Round(_Steps):
     n_components: int
 
@@ -132,9 +142,9 @@ class _Round(_Steps):
         final = self._refit(z, folds, found, rng)
         self.projection_ = projection.axes @ found.view.cpu().numpy()
         self.kernel_ = _expansion(final, final.ridge.coefficients(final.labels)[:, :, 0].T)
-        phi, labels = found.concepts.ridge.phi[seen.is_typical], final.labels[seen.is_typical, 0]
-        association = fit_association(phi, seen.typical_folds, labels)
-        self.association_ = _expansion(found.concepts, association)
+        labels, self.axes_ = final.labels[seen.is_typical, 0], projection.axes
+        count = min(self.n_landmarks, 200)
+        self.association_ = _association(seen.z[seen.is_typical], seen.typical_folds, labels, count)
         weights = found.concepts.ridge.coefficients(found.concepts.labels).mean(0)
         field = _expansion(found.concepts, weights[:, found.ranking])
         return Outcome(folds, final.scores[:, 0], are_alike(*typical[:2]), field)
@@ -164,12 +174,15 @@ class Scanned:
     best: Array  # for each chosen bag, the positions of its top instances
     alike: bool
 
-# %% ../../nbs/stable/10e_learning.ipynb #ddd67c07
+# %% ../../nbs/stable/10e_learning.ipynb #4b55a659
 class _ScannedRound(_Round):
     screened_: bool
 
-    def _detector(self, landmarks: Array, gamma: float, alpha: Array) -> Detector:
-        axes = self.projection_.astype(np.float32 if self.screened_ else np.float64)
+    def _detector(
+        self, landmarks: Array, gamma: float, alpha: Array, axes: Array | None = None
+    ) -> Detector:
+        axes = self.projection_ if axes is None else axes
+        axes = axes.astype(np.float32 if self.screened_ else np.float64)
         columns = alpha.reshape(len(alpha), -1)
         return Detector(replace(self._scaling(), axes=axes), landmarks, gamma, columns)
 
