@@ -57,13 +57,13 @@ class Cohort:
         return (x @ self.mixing).astype(np.float16), kinds == -1
 
     def slides(
-        self, count: int, size: int, agreement: float, draw: int, most_tumour: int | None = None
+        self, count: int, size: int, agreement: float, draw: int
     ) -> Iterator[tuple[Array, Array, int]]:
         """(features, is tumour, site) for each slide. Every second one is positive."""
         rng = np.random.default_rng([self.seed, draw])
         for label in np.arange(count) % 2:
             site = int(label if rng.random() < agreement else 1 - label)
-            n_tumour = round(5 * ((most_tumour or size / 5) / 5) ** rng.random())
+            n_tumour = round(5 * (size / 5 / 5) ** rng.random())
             yield *self.slide(size, label * n_tumour, site, rng), site
 
 

@@ -1,6 +1,6 @@
 """`StableMIL()` on whole slides: against attention MIL, its own size, and the floor.
 
-`python benchmarks/slides.py FOLDER` writes 4 GB of simulated slides there; `needles` adds 7 GB.
+`python benchmarks/slides.py FOLDER` writes 4 GB of simulated slides there, and runs each of PARTS.
 It needs the `bench` extra, and Linux or macOS. Times are CPU seconds of one thread, and each fit
 has a process of its own, since a peak of memory never falls.
 """
@@ -23,20 +23,17 @@ from sklearn.metrics import roc_auc_score
 from stablemil.data.bags import Array
 from stablemil.data.slides import SlideBags
 
-# name: slides, patches, the agreement of site and label, a draw, and the most tumour patches
+# name: slides, patches, the agreement of site and label, and a draw
 SETS = {
     "train": (500, 4_000, 0.85, 0),
     "unshifted": (200, 4_000, 0.85, 1),
     "shifted": (200, 4_000, 0.15, 2),
     "tenth": (500, 400, 0.85, 3),
-    "needles": (100, 50_000, 0.85, 4, 5),
-    "needles shifted": (40, 50_000, 0.15, 5, 5),
 }
 PARTS = {
     "ours": ("StableMIL", "train", "unshifted", "shifted"),
     "peer": ("ABMIL", "train", "unshifted", "shifted"),
     "tenth": ("StableMIL", "tenth"),
-    "needles": ("StableMIL", "needles", "needles shifted"),
 }
 
 
@@ -101,7 +98,7 @@ def measure(folder: Path, method: str, train: str, *tests: str) -> float:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=["ours", "peer", "tenth"])
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     options = parser.parse_args()
     os.environ |= {f"{name}_NUM_THREADS": "1" for name in ("OMP", "MKL", "OPENBLAS")}
     seconds = {}

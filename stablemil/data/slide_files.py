@@ -67,7 +67,7 @@ def _is_written(values: Any) -> bool:
     grid = [-(-length // step) for length, step in zip(values.shape, values.chunks, strict=True)]
     return bool(values.id.get_num_chunks() >= math.prod(grid))
 
-# %% ../../nbs/data/07a_slide_files.ipynb #1e316b56
+# %% ../../nbs/data/07a_slide_files.ipynb #e513cc53
 @contextmanager
 def _opened(path: Path) -> Iterator[Mapping[str, Any]]:
     suffix = path.suffix.lower()
@@ -75,7 +75,7 @@ def _opened(path: Path) -> Iterator[Mapping[str, Any]]:
         raise SlideError(f"{path} is not a slide file: expected one of {', '.join(SUFFIXES)}.")
     try:
         if suffix == ".npy":
-            yield {"": np.lib.format.open_memmap(path, mode="r")}  # type: ignore[no-untyped-call]
+            yield {"": np.lib.format.open_memmap(path, mode="r")}
         elif suffix == ".pt":
             yield held if isinstance(held := _load_pt(path), dict) else {"": held}
         else:

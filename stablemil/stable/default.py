@@ -46,7 +46,7 @@ class _Scoring(SearchedClassifier):
         association = self._detector(*self.association_, self.axes_)(instances)
         return np.column_stack([self.slope_ * f + self.intercept_, association, votes])
 
-# %% ../../nbs/stable/11_default.ipynb #12870c1a
+# %% ../../nbs/stable/11_default.ipynb #394384e1
 class _Explaining(_Scoring):
     def explain(
         self, bags: BagsLike, negative_bags: BagsLike | None = None, confidence: float = 0.95
@@ -66,7 +66,8 @@ class _Explaining(_Scoring):
         With `negative_bags` that the model has never seen, the intervals are exact. By default each
         negative training bag is judged by the fold model without it, and they are approximate.
         """
-        bags, negatives, judges = self._check(bags), self.held_out_, self.held_out_folds_
+        bags, negatives = self._check(bags), self.held_out_
+        judges: Array | None = self.held_out_folds_
         if negative_bags is not None:
             negatives, judges = self._pooled(self._check(negative_bags)), None
         scorer = partial(self._evidence, negatives, judges)

@@ -212,7 +212,7 @@ class _Rounds(_ScannedRound):
                 break
         return last
 
-# %% ../../nbs/stable/10e_learning.ipynb #a319dd91
+# %% ../../nbs/stable/10e_learning.ipynb #76d57768
 class _Screening(_Rounds):
     def _screen(self, job: Job, rng: RandomState) -> Scanned:
         bags = job.bags if len(job.chosen) == len(job.bags) else job.bags[job.chosen]
@@ -228,7 +228,7 @@ class _Screening(_Rounds):
         many = other._scanned_round(job, work, "many", rng)
         if roc_auc_score(job.positive, many.held.scores("many")) <= auc:
             return few
-        vars(self).update(vars(other))
+        self.__dict__.update(vars(other))
         return many
 
 # %% ../../nbs/stable/10e_learning.ipynb #b3a4a3f5
