@@ -15,11 +15,13 @@ from typing import Any
 
 from PIL import Image
 
-# %% ../nbs/guide/05_site.ipynb #03db16a4
+# %% ../nbs/guide/05_site.ipynb #7f42f25b
 _Definition = ast.FunctionDef | ast.ClassDef
 
 
 def _parameter(name: str, annotation: ast.expr | None, default: ast.expr | None) -> str:
+    if isinstance(annotation, ast.Subscript) and ast.unparse(annotation.value) == "Annotated":
+        annotation = getattr(annotation.slice, "elts", [None])[0]  # the rest is meant for Typer
     text = f"{name}: {ast.unparse(annotation)}" if annotation else name
     return f"{text} = {ast.unparse(default)}" if default else text
 
@@ -83,7 +85,7 @@ def _entry(node: _Definition) -> str:
         parts += [_entry(member) for member in _public(node.body) if ast.get_docstring(member)]
     return "::: {.definition}\n\n" + "\n\n".join(parts) + "\n\n:::"
 
-# %% ../nbs/guide/05_site.ipynb #58112c91
+# %% ../nbs/guide/05_site.ipynb #be2fdc62
 def _exported(source: str, is_shown: bool, private: dict[str, ast.ClassDef]) -> str:
     """The Markdown of an exported cell. `private` gathers the notebook's private classes."""
     source = re.sub(r"\A(#\|.*\n)+", "", source)
@@ -106,7 +108,7 @@ def _exported(source: str, is_shown: bool, private: dict[str, ast.ClassDef]) -> 
     if not names or names[0] in ("_all_", "_HOMES", "__version__"):
         return ""
     entries = [f"### `{node.name}`\n\n{_entry(node)}" for node in _public(body)]
-    summary = "Source of " + ", ".join(f"<code>{name}</code>" for name in names)
+    summary = "Source of " + ", ".join(f"<code>{name.strip('()')}</code>" for name in names)
     folded = f'<details class="source"><summary>{summary}</summary>\n\n{code}\n\n</details>'
     return "\n\n".join([*entries, folded])
 
