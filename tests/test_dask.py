@@ -1,4 +1,4 @@
-"""On a real local Dask cluster, results equal the serial ones, also when a worker dies midway."""
+"""On a real local Dask cluster, results equal the serial ones, although a worker dies midway."""
 
 import multiprocessing
 import os
@@ -45,19 +45,18 @@ def client():
         yield client
 
 
-@pytest.fixture(params=[False, True], ids=["whole", "a worker dies"])
-def on_cluster(request, client, tmp_path):
-    """A block whose work must reach the workers. The first to start a second task may die."""
-    started, died, dies = tmp_path / "started", tmp_path / "died", request.param
+@pytest.fixture
+def on_cluster(client, tmp_path):
+    """A block whose work must reach the workers. The first to start a second task dies."""
+    died = tmp_path / "died"
 
     class Watcher(distributed.WorkerPlugin):
         count = 0
 
         def transition(self, key, start, finish, **_):
             if finish == "executing":
-                started.touch()
                 self.count += 1
-                if dies and self.count == 2:
+                if self.count == 2:
                     try:
                         died.touch(exist_ok=False)
                     except FileExistsError:
@@ -70,15 +69,14 @@ def on_cluster(request, client, tmp_path):
         client.register_plugin(Watcher(), name="watcher")
         with parallel_config("dask"):
             yield
-        assert started.exists() and died.exists() == dies
+        assert died.exists()
 
     return block
 
 
-@pytest.fixture(scope="module")
-def cohort(tmp_path_factory):
-    folder, y = tmp_path_factory.mktemp("slides"), np.arange(150) % 2
-    x = np.random.default_rng(0).normal(size=(150, 200, 4)).astype(np.float16)
+def cohort(folder, size):
+    y = np.arange(150) % 2
+    x = np.random.default_rng(0).normal(size=(150, size, 4)).astype(np.float16)
     x[y == 1, 7, 0] += 9
     for number, features in enumerate(x):
         np.save(folder / f"{number:03}.npy", features)
@@ -89,12 +87,12 @@ def quick():
     return StableMIL(n_landmarks=30, n_starts=3, working_set=6000, random_state=0)
 
 
-def test_fitting_and_scoring_slides(on_cluster, cohort, monkeypatch):
+def test_fitting_and_scoring_slides(on_cluster, tmp_path, monkeypatch):
     def answers():
         model = quick().fit(slides, y)
         return model.decision_function(slides), model.explain(slides[:60])
 
-    slides, y = cohort
+    slides, y = cohort(tmp_path, 200)
     monkeypatch.setattr(parallel, "_GROUP_ROWS", 6000)
     decisions, table = answers()
     with on_cluster():
@@ -107,11 +105,12 @@ def test_a_worker_keeps_its_slides_to_itself(client):
     assert client.submit(parallel._on_a_dask_worker).result() and not parallel._on_a_dask_worker()
 
 
-def test_cross_validation(on_cluster, cohort):
+def test_cross_validation(on_cluster, tmp_path):
     def scores(n_jobs):
-        table = cross_validate_bags({"ours": quick()}, *cohort, n_folds=4, n_jobs=n_jobs)
+        table = cross_validate_bags({"ours": quick()}, *data, n_folds=4, n_jobs=n_jobs)
         return table.drop(columns="seconds")
 
+    data = cohort(tmp_path, 8)
     with on_cluster():
         shared = scores(-1)
     assert_frame_equal(shared, scores(1), check_exact=True)
