@@ -1,7 +1,9 @@
 """On a real local Dask cluster, results equal the serial ones, although a worker dies midway."""
 
+import _thread
 import multiprocessing
 import os
+import threading
 from contextlib import contextmanager
 
 import numpy as np
@@ -67,8 +69,17 @@ def on_cluster(client, tmp_path):
     def block():
         client.wait_for_workers(2)
         client.register_plugin(Watcher(), name="watcher")
-        with parallel_config("dask"):
-            yield
+        watchdog = threading.Timer(180, _thread.interrupt_main)  # a stall must not hang the suite
+        watchdog.start()
+        try:
+            with parallel_config("dask"):
+                yield
+        except KeyboardInterrupt:
+            if watchdog.is_alive():
+                raise
+            pytest.fail("The cluster stalled.")
+        finally:
+            watchdog.cancel()
         assert died.exists()
 
     return block
