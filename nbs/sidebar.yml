@@ -23,35 +23,35 @@ website:
           - deep/11_identifiability.ipynb
       - section: Methods
         contents:
-          - stable/11_default.ipynb
+          - stable/17_default.ipynb
           - section: Steps of the default
             contents:
               - stable/05_features.ipynb
-              - stable/05a_projection.ipynb
-              - stable/06_crossfit.ipynb
-              - stable/07_contest.ipynb
-              - stable/08_witnesses.ipynb
-              - stable/09_offsets.ipynb
-              - stable/10a_search.ipynb
-              - stable/10b_scanning.ipynb
-              - stable/10c_novelty.ipynb
-              - stable/10d_screening.ipynb
-              - stable/10e_learning.ipynb
-              - stable/12_audit.ipynb
-              - stable/10_evidence.ipynb
+              - stable/06_projection.ipynb
+              - stable/07_crossfit.ipynb
+              - stable/08_contest.ipynb
+              - stable/09_witnesses.ipynb
+              - stable/10_offsets.ipynb
+              - stable/12_search.ipynb
+              - stable/13_scanning.ipynb
+              - stable/14_novelty.ipynb
+              - stable/15_screening.ipynb
+              - stable/16_learning.ipynb
+              - stable/18_audit.ipynb
+              - stable/11_evidence.ipynb
           - stable/03_paper.ipynb
           - section: Baselines
             contents:
               - baselines/index.ipynb
               - baselines/01_mifv.ipynb
-              - baselines/01a_sparse_fisher.ipynb
-              - baselines/02_miles.ipynb
-              - baselines/03_misvm.ipynb
-              - baselines/04_migraph.ipynb
-              - baselines/05_density_ratio.ipynb
-              - baselines/06_miles_plus.ipynb
-              - baselines/07_mics.ipynb
-              - baselines/08_miki.ipynb
+              - baselines/02_sparse_fisher.ipynb
+              - baselines/03_miles.ipynb
+              - baselines/04_misvm.ipynb
+              - baselines/05_migraph.ipynb
+              - baselines/06_density_ratio.ipynb
+              - baselines/07_miles_plus.ipynb
+              - baselines/08_mics.ipynb
+              - baselines/09_miki.ipynb
           - section: Deep models
             contents:
               - deep/index.ipynb
@@ -98,23 +98,23 @@ website:
           - api.ipynb
           - cli/index.ipynb
           - data/files/index.ipynb
-          - core/05_saving.ipynb
-          - core/07_parallel.ipynb
+          - core/11_saving.ipynb
+          - core/13_parallel.ipynb
           - section: Data
             contents:
               - data/index.ipynb
               - data/00_bags.ipynb
-              - data/00a_stacking.ipynb
-              - data/01_shifts.ipynb
-              - data/02_folder.ipynb
-              - data/03_classic.ipynb
-              - data/04_images.ipynb
-              - data/05_toy.ipynb
-              - data/06_newsgroups.ipynb
-              - data/07_slides.ipynb
-              - data/07a_slide_files.ipynb
-              - data/08_image_bags.ipynb
-              - data/09_colon.ipynb
+              - data/01_stacking.ipynb
+              - data/02_shifts.ipynb
+              - data/03_folder.ipynb
+              - data/04_classic.ipynb
+              - data/05_images.ipynb
+              - data/06_toy.ipynb
+              - data/07_newsgroups.ipynb
+              - data/08_slides.ipynb
+              - data/09_slide_files.ipynb
+              - data/10_image_bags.ipynb
+              - data/11_colon.ipynb
           - section: Evaluation
             contents:
               - evaluation/index.ipynb
@@ -131,19 +131,19 @@ website:
           - section: Inside the estimators
             contents:
               - core/00_validation.ipynb
-              - core/00a_streaming.ipynb
-              - core/00b_leaks.ipynb
-              - core/01_estimator.ipynb
-              - core/01a_causeless.ipynb
-              - core/01b_several_classes.ipynb
-              - core/02_segments.ipynb
-              - core/03_kernels.ipynb
-              - core/04_scaling.ipynb
-              - core/04a_survey.ipynb
-              - core/04b_points.ipynb
-              - core/06_values.ipynb
-              - core/07_wrappers.ipynb
-              - core/08_transformer.ipynb
+              - core/01_streaming.ipynb
+              - core/02_leaks.ipynb
+              - core/03_estimator.ipynb
+              - core/04_causeless.ipynb
+              - core/05_several_classes.ipynb
+              - core/06_segments.ipynb
+              - core/07_kernels.ipynb
+              - core/08_scaling.ipynb
+              - core/09_survey.ipynb
+              - core/10_points.ipynb
+              - core/12_values.ipynb
+              - core/14_wrappers.ipynb
+              - core/15_transformer.ipynb
           - section: Inside the readers
             contents:
               - data/files/00_writing.ipynb

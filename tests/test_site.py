@@ -52,7 +52,7 @@ def test_notebooks_that_need_data_say_where_it_goes():
     for path in NOTEBOOKS:
         if any("#| realdata" in source for source in sources(path, "code")):
             prose = "\n".join(sources(path, "markdown"))
-            assert re.search(r"02_folder\.ipynb|\.\./data/\w+\.ipynb|STABLEMIL_DATA", prose), path
+            assert re.search(r"03_folder\.ipynb|\.\./data/\w+\.ipynb|STABLEMIL_DATA", prose), path
 
 
 def test_every_notebook_becomes_a_page(monkeypatch):
