@@ -17,7 +17,7 @@ EPOCHS = 6
 
 
 def plain_loop(network, bags, y):
-    """One bag per step, in float32 and the default memory layout, with the same network and loss."""
+    """One bag per step, in float32 and the default memory layout, with the same network."""
     network.encoder.use_bfloat16 = network.encoder.channels_last = False
     network.to(memory_format=torch.contiguous_format).train()
     optimiser = torch.optim.AdamW(network.parameters(), 1e-4)

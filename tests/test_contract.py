@@ -154,7 +154,7 @@ def test_columns_are_matched_by_name(worded, task):
         noted = worded.decision_function([bag.assign(note="text") for bag in given])
     assert_array_equal(noted, expected)
     with pytest.raises(ValueError, match="lack columns that the model needs: 'a', 'c'"):
-        worded.predict([bag.rename(columns={"a": "A", "c": "d"}) for bag in given])
+        worded.predict([bag.rename(columns={"a": "e", "b": "B", "c": "d"}) for bag in given])
     with pytest.raises(ValueError, match="has 2 features, but the model was fitted on 3"):
         worded.predict([np.ones((4, 2))])
 

@@ -45,9 +45,7 @@ def screened(tmp_path_factory):
 
 
 def test_five_causes_in_fifty_thousand_are_learned_and_found():
-    model = quick(n_components=5).fit(
-        *cohort(18, 50_000, 0, n_causes=5, distance=11)
-    )
+    model = quick(n_components=5).fit(*cohort(18, 50_000, 0, n_causes=5, distance=11))
     x, y = cohort(10, 50_000, 1, n_causes=5, distance=11)
     assert_array_equal(model.predict(x), y)
     best = np.argsort(model.instance_scores(x[1:2])[0])[-5:]

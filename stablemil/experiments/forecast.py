@@ -40,10 +40,11 @@ def _image_seconds(trial: Trial, method: Method) -> float:
     images = method.settings["n_train"] * size * (method.settings["epochs"] or default.epochs)
     return images * seconds_per_image(method.name == PAPER)
 
-# %% ../../nbs/experiments/16_forecast.ipynb #d4bcbf85
+# %% ../../nbs/experiments/16_forecast.ipynb #35facb36
 def forecast(profile: str, measured: str | Path) -> pd.DataFrame:
-    """The runs of each study in the `cpu` or `full` profile, and roughly their hours in one process.
+    """The runs of each study in a profile, and roughly their hours in one process.
 
+    - `profile`: "cpu" or "full".
     - `measured`: a folder with the results of the `cpu` profile.
     """
     rows = {}
