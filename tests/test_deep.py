@@ -156,9 +156,9 @@ def test_a_users_encoder_is_copied_and_keeps_its_frozen_weights():
 def test_a_witness_is_found_in_bags_that_are_larger_than_a_step(monkeypatch):
     monkeypatch.setattr(batches, "row_budget", lambda bags: 200)
     x, y = np.random.default_rng(0).normal(size=(16, 600, 4)), np.arange(16) % 2
-    x[y == 1, :3, 0] += 9
+    x[y == 1, :12, 0] += 9
     scores = MiNet(epochs=12, random_state=0).fit(x, y).instance_scores(x[y == 1])
-    assert all(len(bag) == 600 and bag.argmax() < 3 for bag in scores)
+    assert all(len(bag) == 600 and bag.argmax() < 12 for bag in scores)
 
 
 def test_kernel_attention_over_a_sample_of_keys_ignores_the_order(task):

@@ -137,10 +137,12 @@ def _score(name: str, model: Any, bags: Bags) -> dict[str, float]:
     metrics["instance_ap"] = average_precision_score(truth, scores)
     return metrics | {"prevalence": truth.mean(), "accuracy": np.mean(called == y)}
 
-# %% ../../nbs/experiments/11_image_studies.ipynb #d9f81daa
+# %% ../../nbs/experiments/11_image_studies.ipynb #70f624ca
 def _measure(name: str, network: str, size: Size, data: _Data, seed: int) -> dict[str, float]:
     options: dict[str, Any] = {"augment": "tissue"} if network == "colon" else {}
     options |= {} if size.epochs is None else {"epochs": size.epochs}
+    if (name, network) == (SUPERVISED, "coloured"):
+        options["screen"] = False  # here its threshold is judged, which screening would move
     model = _model(name, network, progress=False, random_state=seed, **options)
     y, truth = _labels(data.train)
     model.fit(data.train, y, *([data.train.split(truth)] if name == SUPERVISED else []))
