@@ -175,7 +175,7 @@ def numbered_pools(monkeypatch):
     train, test = (
         (n[:, None, None, None], n % 10) for n in (np.arange(60_000), ~np.arange(10_000))
     )
-    monkeypatch.setattr(image_studies, "_pools", lambda *_: ImagePools(train, test, False))
+    monkeypatch.setattr(image_studies, "image_pools", lambda *_: ImagePools(train, test, False))
 
 
 def test_full_has_causalmils_bags(numbered_pools):
