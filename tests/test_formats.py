@@ -1,7 +1,9 @@
 """Each format as its publishers write it, and the published files themselves."""
 
+import bz2
 import gzip
 import io
+import lzma
 import os
 import pickle
 import struct
@@ -56,11 +58,16 @@ def test_every_format_reads_without_options_whatever_its_name(read, name):
     assert marks is None or marks.tolist() == MARKS.tolist()
 
 
-def test_c45_names_describe_the_columns(tmp_path):
+@pytest.mark.parametrize(
+    ("end", "pack"),
+    [("", bytes), (".gz", gzip.compress), (".bz2", bz2.compress), (".xz", lzma.compress)],
+)
+def test_c45_names_describe_the_columns(tmp_path, end, pack):
     names = "no, yes. | classes\nmolecule: 1, 2,\n 3.\nshape: 0,1,2,3,4.\nring: open, shut.\n"
     write(tmp_path, names + "a: continuous.\nb: ignore.\nc: continuous.\n", "set.names")
     rows = lines("{bag},{row},shut,{x},{y}.").replace("1.\n", "yes.\n").replace("0.\n", "no.\n")
-    bags, y = read_bags(write(tmp_path, rows, "set.data"))
+    (path := tmp_path / f"set.data{end}").write_bytes(pack(rows.encode()))
+    bags, y = read_bags(path)
     assert y.tolist() == ["yes", "no", "yes"]
     assert bags.feature_names == ("ring=shut", "a", "c")
     assert bags.instance_ids.tolist() == list("01234")
@@ -288,6 +295,12 @@ def test_a_folder_of_slides(tmp_path, features, beside):
         ["p1", "p0", "p1"],
     )
     assert reading.bags.coords.shape == (5, 2)
+
+
+def test_a_compressed_sheet_in_the_folder_is_found(tmp_path):
+    write_slides(tmp_path)
+    (tmp_path / "sheet.csv.xz").write_bytes(lzma.compress(SHEET.encode()))
+    assert_sample(read_file(tmp_path))
 
 
 def test_torchmil_keeps_labels_in_folders(tmp_path):

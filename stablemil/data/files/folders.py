@@ -75,7 +75,7 @@ def _files(folder: Path, request: Request) -> dict[str, Path]:
 # %% ../../../nbs/data/files/16_folders.ipynb #dccca6ac
 def sheet_in(folder: Path, request: Request) -> Path | None:
     """The label sheet that lies in a folder of slides, if any."""
-    tables = re.compile(r"(?i)(?!process_list).*\.(csv|tsv|xlsx|parquet)(\.gz)?")
+    tables = re.compile(r"(?i)(?!process_list).*\.(csv|tsv|xlsx|parquet)(\.(gz|bz2|xz))?")
     found = [p for p in _visible(folder) if tables.fullmatch(p.name)] if folder.is_dir() else []
     found = [path for path in found if path.name.lower().startswith("label")] or found
     if len(found) > 1:

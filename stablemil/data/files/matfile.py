@@ -127,9 +127,9 @@ def _array(data: memoryview, order: str, budget: _Budget, depth: int) -> tuple[s
     if kind == _CHAR and not values.size:
         shape = (0, 0)
     values = values.reshape(shape, order="F")
-    return name, _strings(values) if kind == _CHAR else values.astype(
-        bool
-    ) if flags & _LOGICAL else values
+    if kind == _CHAR:
+        return name, _strings(values)
+    return name, values.astype(bool) if flags & _LOGICAL else values
 
 # %% ../../../nbs/data/files/14_matfile.ipynb #d87f3a2e
 def _container(
@@ -204,14 +204,10 @@ def _node(node: Any, budget: _Budget, depth: int) -> Any:
     if node.attrs.get("MATLAB_empty"):
         return np.zeros((0, 0))
     values = _stored(node, budget)
+    if values.dtype != object and kind == "char":
+        return _strings(values)
     if values.dtype != object:
-        return (
-            _strings(values)
-            if kind == "char"
-            else values.astype(bool)
-            if kind == "logical"
-            else values
-        )
+        return values.astype(bool) if kind == "logical" else values
     if not values.ndim:
         return None
     cells = [_node(node.file[reference], budget, depth + 1) for reference in values.flat]
