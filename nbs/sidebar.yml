@@ -80,7 +80,9 @@ website:
             contents:
               - experiments/index.ipynb
               - experiments/00_demo.ipynb
+              - experiments/18_catalogue.ipynb
               - experiments/01_runner.ipynb
+              - experiments/17_records.ipynb
               - experiments/02_ceiling.ipynb
               - experiments/03_methods.ipynb
               - experiments/04_sources.ipynb

@@ -23,6 +23,10 @@ REAL_FILES = (
 )
 
 
+def pytest_addoption(parser):
+    parser.addoption("--jupyter", action="store_true", help="run every notebook in ipykernel too")
+
+
 def missing_file():
     for name in REAL_FILES:
         try:

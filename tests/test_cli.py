@@ -105,13 +105,18 @@ def test_info_says_what_was_read_and_what_looks_wrong():
         r"Warning: .*site",
     ]:
         assert re.search(f"^{line}", text, re.MULTILINE), line
-    assert re.search(r"StableMIL.*n_starts=6.*cause in 'cancer'", run("info model").stdout, re.S)
+    assert re.search(r"StableMIL.*n_starts=6.*labelled 'cancer'", run("info model").stdout, re.S)
 
 
 def test_fit_shows_what_it_assumed_and_equals_python(saved):
     done, (bags, y) = saved[0], read_bags("cells.csv")
     assert not done.stdout
-    for said in ("'patient'", "Using the 2 sites", "cause in 'cancer' bags", "takes 'normal' bags"):
+    for said in (
+        "'patient'",
+        "Using the 2 sites",
+        "cause in the bags labelled 'cancer'",
+        "takes those labelled 'normal'",
+    ):
         assert said in done.stderr
     model = load("model")
     with pytest.warns(stablemil.SiteWarning):
@@ -201,7 +206,7 @@ def test_explain_writes_the_table_and_the_report(folder):
 def test_several_classes():
     cells(["cancer", "normal", "cyst"]).to_csv("three.csv", index=False)
     said = run("fit three.csv -o m -m MILES --pos-label cyst --pos-label cancer").stderr
-    assert "cause in 'cancer', 'cyst' bags, and takes 'normal' bags to hold none" in said
+    assert "labelled 'cancer' or 'cyst', and takes those labelled 'normal' to hold none" in said
     calls = table(run("predict m three.csv").stdout)
     assert calls.filter(like="probability").shape == (48, 3)
     assert (calls.prediction == calls.label).mean() > 0.9

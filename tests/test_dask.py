@@ -16,7 +16,7 @@ from stablemil import StableMIL
 from stablemil.core import parallel
 from stablemil.data.slides import SlideBags
 from stablemil.evaluation import cross_validate_bags
-from stablemil.experiments.runner import Method, Trial, read_results, run_trials
+from stablemil.experiments import Method, Trial, read_results, run_trials
 
 distributed = pytest.importorskip("distributed", reason="needs the dask extra")
 
@@ -95,7 +95,7 @@ def cohort(folder, size):
 
 
 def quick():
-    return StableMIL(n_landmarks=30, n_starts=3, working_set=6000, random_state=0)
+    return StableMIL(n_landmarks=30, n_starts=3, max_instances=6000, random_state=0)
 
 
 def test_fitting_and_scoring_slides(on_cluster, tmp_path, monkeypatch):
@@ -139,7 +139,7 @@ def test_the_runner_builds_on_the_workers(on_cluster, tmp_path):
     trials.append(Trial("unbuildable", 0, lambda: 1 / 0, methods))
     serial = run_trials(trials, tmp_path / "serial.tsv", progress=False)
     with on_cluster():
-        shared = run_trials(trials, tmp_path / "shared.tsv", jobs=-1, progress=False)
+        shared = run_trials(trials, tmp_path / "shared.tsv", n_jobs=-1, progress=False)
     assert (shared.ran, sorted(shared.failures)) == (12, sorted(serial.failures))
     here, there = (
         read_results(tmp_path / name).set_index(["seed", "method"]).sort_index()

@@ -8,7 +8,6 @@ from torch import nn
 
 from stablemil import Bags, StableMIL, load
 from stablemil.deep import (
-    ABLATIONS,
     MIVAE,
     AttentionMIL,
     CausalMIL,
@@ -18,6 +17,7 @@ from stablemil.deep import (
     batches,
     training,
 )
+from stablemil.deep.causalmil import ABLATIONS
 
 MODELS = [CausalMIL, MiNet, AttentionMIL, KernelAttentionMIL, MIVAE]
 
@@ -72,7 +72,7 @@ def test_the_papers_networks_say_what_they_need(task):
     with pytest.raises(ValueError, match="pixels from 0 to 1"):
         CausalMIL.from_paper(epochs=1).fit([255 * bag for bag in bags], y)
     with pytest.raises(ValueError, match=r"takes \(3, 27, 27\), not \(1, 28, 28\)"):
-        CausalMIL.from_paper("colon").fit(bags, y)
+        CausalMIL.from_paper(encoder="colon").fit(bags, y)
     with pytest.warns(UserWarning, match="no network for"):
         CausalMIL.from_paper(epochs=1).fit(task.train.bags, task.train.y)
 

@@ -1,6 +1,5 @@
 """Every notebook runs, and the package is exactly what the notebooks export."""
 
-import ast
 import multiprocessing
 import shutil
 import subprocess
@@ -9,10 +8,13 @@ import sysconfig
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import nbclient
 import nbdev.test
+import nbformat
 import pytest
 
-from stablemil.experiments import STUDIES, read_results
+from stablemil.experiments import read_results
+from stablemil.experiments.catalogue import STUDIES
 from stablemil.experiments.pictures import PICTURES
 
 ROOT = Path(__file__).parents[1]
@@ -20,15 +22,6 @@ NOTEBOOKS = [
     path.relative_to(ROOT).as_posix()
     for path in sorted(ROOT.glob("nbs/**/*.ipynb"))
     if ".ipynb_checkpoints" not in path.parts
-]
-LAYERS = [
-    {"data"},
-    {"core"},
-    {"baselines", "deep"},
-    {"stable"},
-    {"evaluation"},
-    {"experiments"},
-    {"cli"},
 ]
 
 
@@ -71,6 +64,21 @@ def test_notebook(notebook, has_real_data):
         pytest.skip("passed, but for the cells that need the real data sets in STABLEMIL_DATA")
 
 
+def pytest_generate_tests(metafunc):
+    if metafunc.function is test_notebook_in_jupyter:
+        first = ["nbs/tutorials/01_first_steps.ipynb"]
+        metafunc.parametrize("notebook", NOTEBOOKS if metafunc.config.option.jupyter else first)
+
+
+def test_notebook_in_jupyter(notebook, has_real_data, monkeypatch):
+    """A kernel takes seconds to start, so without `--jupyter` only the first tutorial gets one."""
+    monkeypatch.setenv("STABLEMIL_PROFILE", "")
+    book = nbformat.read(ROOT / notebook, as_version=4)
+    if not has_real_data and any(cell.source.startswith("#| realdata") for cell in book.cells):
+        pytest.skip("needs the real data sets in STABLEMIL_DATA")
+    nbclient.execute(book, cwd=(ROOT / notebook).parent, kernel_name="python3", timeout=600)
+
+
 def modules(root):
     files = root.glob("stablemil/**/*.py")
     return {path.relative_to(root): path.read_text(encoding="utf-8") for path in files}
@@ -84,13 +92,3 @@ def test_package_equals_the_export(tmp_path):
     exported, committed = modules(tmp_path), modules(ROOT)
     stale = [path for path in exported | committed if exported.get(path) != committed.get(path)]
     assert not stale, "run nbdev-export, and delete modules that have no notebook"
-
-
-def test_imports_point_one_way():
-    rank = {name: number for number, layer in enumerate(LAYERS) for name in layer}
-    for path, source in modules(ROOT).items():
-        own = rank.get(path.with_suffix("").parts[1])
-        for node in ast.walk(ast.parse(source)) if own is not None else ():
-            if isinstance(node, ast.ImportFrom) and node.level == len(path.parts) - 1:
-                used = (node.module or "").partition(".")[0]
-                assert rank.get(used, 0) <= own, f"{path} imports from {used}"

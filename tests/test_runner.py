@@ -123,7 +123,7 @@ def test_every_run_has_one_thread(path, jobs):
     before = torch.get_num_threads()
     torch.set_num_threads(2)
     try:
-        assert run(trials([Method("sum", measure)]), path, jobs=jobs) == Outcome(ran=3)
+        assert run(trials([Method("sum", measure)]), path, n_jobs=jobs) == Outcome(ran=3)
         assert torch.get_num_threads() == 2
     finally:
         torch.set_num_threads(before)

@@ -96,7 +96,7 @@ def test_bags_beyond_the_budget_still_count_in_the_calibration(size):
         x[y, 0, 0] += 4
         return x, y
 
-    model = quick(working_set=4000).fit(*rare(1000, 0))
+    model = quick(max_instances=4000).fit(*rare(1000, 0))
     x, y = rare(1500, 1)
     chances = model.predict_proba(x)[:, 1]
     assert len(model.out_of_fold_) == 1000 and chances.std() > 0.1
@@ -115,7 +115,7 @@ def test_slides_that_are_mostly_cause_are_pooled_by_their_mean_too():
     x[:, :, 1:] += rng.normal(size=(600, 1, 7))
     x[y == 1, :100, 0] += 0.7
     with pytest.warns(UserWarning, match="Assuming that positive bags are mostly cause"):
-        model = quick(working_set=15_000).fit(x[:300], y[:300])
+        model = quick(max_instances=15_000).fit(x[:300], y[:300])
     assert model.screened_ and model.causes_ == "many"
     assert model.score(x[300:], y[300:]) > 0.65
 
@@ -123,7 +123,7 @@ def test_slides_that_are_mostly_cause_are_pooled_by_their_mean_too():
 def test_screening_noise_invents_no_signal():
     x, y = cohort(60, 300, 0, distance=0)
     with pytest.warns(WeakSignalWarning):
-        model = quick(working_set=3000).fit(x, y)
+        model = quick(max_instances=3000).fit(x, y)
     assert np.abs(model.predict_proba(cohort(100, 300, 1, distance=0)[0]) - 0.5).mean() < 0.1
 
 
@@ -131,7 +131,7 @@ def test_bags_of_all_sizes_and_constant_features_are_screened():
     x, y = cohort(120, 300, 0)
     x[:, :, 3] = 7
     bags = [bag[np.argsort(-bag[:, -1])[: (1, 2, 30, 300, 300)[i % 5]]] for i, bag in enumerate(x)]
-    assert quick(working_set=5000).fit(bags, y).score(bags, y) > 0.95
+    assert quick(max_instances=5000).fit(bags, y).score(bags, y) > 0.95
 
 
 def test_wide_sparse_bags_are_never_dense():
@@ -141,7 +141,7 @@ def test_wide_sparse_bags_are_never_dense():
     counts = sparse.csr_array((np.ones(8 * n), (np.arange(n).repeat(8), words.ravel())), (n, width))
     bags = Bags.from_sizes(counts, np.full(120, 100))
     tracemalloc.start()
-    score = quick(working_set=6000, n_components=30).fit(bags, y).score(bags, y)
+    score = quick(max_instances=6000, n_components=30).fit(bags, y).score(bags, y)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert score > 0.95 and peak < 8 * n * width / 10
@@ -167,10 +167,10 @@ def test_sites_come_from_the_bags(task):
     assert quick().fit(Bags(bags, sites=[None, "a"] * 30), y).score(bags, y) > 0.8
 
 
-@pytest.mark.parametrize("working_set", [999, 0, 1.5, None])
-def test_a_useless_working_set_is_refused(task, working_set):
-    with pytest.raises(ValueError, match="working_set must be"):
-        quick(working_set=working_set).fit(task.train.bags, task.train.y)
+@pytest.mark.parametrize("max_instances", [999, 0, 1.5, None])
+def test_a_useless_max_instances_is_refused(task, max_instances):
+    with pytest.raises(ValueError, match="max_instances must be"):
+        quick(max_instances=max_instances).fit(task.train.bags, task.train.y)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

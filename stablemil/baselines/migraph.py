@@ -20,7 +20,7 @@ from ..core.kernels import Points, blocks, filled, gaussian_kernel, kernel_produ
 from ..core.points import PointClassifier, by_bag, joined, stored, within_limit
 from ..core.scaling import Scale
 from ..core.segments import Segments
-from ..core.streaming import PIECE_NUMBERS, check_memory
+from ..core.streaming import PIECE_NUMBERS, bag_runs, check_memory
 from ..core.validation import BagsLike, check_choice, check_positive
 from ..data.bags import Array, Bags
 
@@ -116,9 +116,9 @@ class _GraphClassifier(PointClassifier):
     def _batches(self, bags: Bags) -> Iterator[tuple[Points, Array]]:
         """The points and sizes of consecutive whole bags."""
         width = 1 if bags.is_sparse and self.origin_ is not None else bags.n_features
-        batches = bags.offsets[:-1] * width // PIECE_NUMBERS
-        for chosen in np.split(np.arange(len(bags)), np.flatnonzero(np.diff(batches)) + 1):
-            yield self._gather(bags, bags.rows_of(chosen)), bags.sizes[chosen]
+        for run in bag_runs(bags, PIECE_NUMBERS // width):
+            rows = np.arange(*bags.offsets[[run.start, run.stop]])
+            yield self._gather(bags, rows), bags.sizes[run]
 
     def _margins(self, bags: Bags) -> Array:
         f, sums = self._scorer(), []

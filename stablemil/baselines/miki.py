@@ -21,10 +21,10 @@ from sklearn.utils import check_random_state
 
 from .density_ratio import Distances, TransductiveClassifier, ulsif
 from .miles import PrototypeClassifier
-from .misvm import top_rows
 from ..core.kernels import Points, gaussian_kernel, kernel_product
 from ..core.points import joined, stored, within_limit
 from ..core.scaling import Scale
+from ..core.segments import top_rows
 from ..core.validation import check_positive
 from ..data.bags import Array, Bags
 

@@ -12,9 +12,10 @@ from typing import Annotated, Any
 
 import typer
 
-from .console import count, one_line
+from .console import one_line
 from .methods import describe_classes, describe_parameters
 from .reading import FILE_HELP, Flags, read_quietly, reads_bags
+from ..data.files.request import count
 
 # %% ../../nbs/cli/03_describing.ipynb #76ba20f1
 def tally(values: list[Any], most: int = 8) -> str:

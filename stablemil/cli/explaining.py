@@ -12,10 +12,11 @@ from typing import Annotated, Any
 
 import typer
 
-from .console import check_output, count, say, table_path, write_result
+from .console import check_output, say, table_path, write_result
 from .fitting import LoadDevice, TableOutput
 from .methods import describe_classes
 from .reading import File, Flags, ModelFile, known_labels, read, reads_bags
+from ..data.files.request import count
 
 # %% ../../nbs/cli/06_explaining.ipynb #5e3f341a
 def _tables(model: Any, bags: Any, found: Any, top: int | None) -> Iterator[Any]:

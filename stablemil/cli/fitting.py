@@ -13,7 +13,7 @@ from typing import Annotated, Any
 
 import typer
 
-from .console import check_output, count, say, table_path, write_result
+from .console import check_output, say, table_path, write_result
 from stablemil.cli.methods import (
     METHOD_NAMES,
     Device,
@@ -34,6 +34,7 @@ from stablemil.cli.reading import (
     read_labelled,
     reads_bags,
 )
+from ..data.files.request import count
 
 # %% ../../nbs/cli/04_fitting.ipynb #229a58b6
 def _extras(model: Any, bags: Any, test_file: Path | None, flags: Flags) -> dict[str, Any]:

@@ -105,7 +105,7 @@ def blaming(settings: list[str] | None) -> Iterator[None]:
             raise
         raise ValueError(f"{error}. Check the values in --set {' '.join(settings)}.") from error
 
-# %% ../../nbs/cli/02_methods.ipynb #2f2d362b
+# %% ../../nbs/cli/02_methods.ipynb #615752be
 def set_pos_label(models: dict[str, Any], given: list[str] | None, y: Any) -> None:
     """Give each model the classes that `--pos-label` names."""
     classes = list(dict.fromkeys(y.tolist()))
@@ -122,10 +122,12 @@ def set_pos_label(models: dict[str, Any], given: list[str] | None, y: Any) -> No
 
 def describe_classes(model: Any) -> str:
     """Which classes a fitted model takes to hold a cause."""
-    causal = model.pos_label_.tolist() if len(model.classes_) > 2 else [model.pos_label_]
-    text = f"The model looks for a cause in {', '.join(map(repr, causal))} bags"
+    from stablemil.core.wrappers import causal_labels
+
+    causal = causal_labels(model)
+    text = f"The model looks for a cause in the bags labelled {' or '.join(map(repr, causal))}"
     rest = [name for name in model.classes_.tolist() if name not in causal]
-    return f"{text}, and takes {rest[0]!r} bags to hold none." if rest else f"{text}."
+    return f"{text}, and takes those labelled {rest[0]!r} to hold none." if rest else f"{text}."
 
 # %% ../../nbs/cli/02_methods.ipynb #e6f473e8
 METHOD_NAMES = ", ".join(METHODS)

@@ -12,14 +12,15 @@ import re
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from .console import count, say
+from .console import say
+from ..data.files.request import Request, count
 
 # %% ../../nbs/cli/01_reading.ipynb #c998f893
 def _flag(text: str, *names: str, **settings: Any) -> Any:
@@ -128,18 +129,10 @@ def read_labelled(file: Path, flags: Flags) -> Any:
 
 # %% ../../nbs/cli/01_reading.ipynb #975845a9
 def _read_despite_gaps(file: Path, **options: Any) -> Any:
-    from stablemil.data.files import Reading
-    from stablemil.data.files.reading import _finished, _labelled
-    from stablemil.data.files.request import Request
+    from stablemil.data.files.reading import fulfil
 
-    request = Request(**options)
-    found, layout = _labelled(file, request)
-    for role, values in list(found.per_bag.items()):
-        if any(value is None or value != value for value in values.tolist()):
-            del found.per_bag[role]
-            request.notes.append(f"Some bags have no {role}, so none is shown.")
-    bags, y = _finished(found, request)
-    return Reading(bags, y, layout, _condensed(request.notes), request.skipped), []
+    reading = fulfil(Request(**options, drop_incomplete=True), file)
+    return replace(reading, notes=_condensed(reading.notes)), []
 
 
 def _read_for(model: Any, file: Path, options: dict[str, Any]) -> tuple[Any, list[str]]:

@@ -62,7 +62,7 @@ def reproduce(
     from stablemil import experiments
 
     outcomes = experiments.reproduce(
-        profile, study, method, rerun=rerun, jobs=jobs, results=results
+        profile, study, method, rerun=rerun, n_jobs=jobs, results=results
     )
     for name, outcome in outcomes.items():
         if outcome is None:

@@ -7,14 +7,13 @@ __all__ = ['task', 'map_bags']
 
 # %% ../../nbs/core/13_parallel.ipynb #a5c21b23
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from itertools import pairwise
 from typing import Any, TypeVar
 
-import numpy as np
 from joblib import Parallel, delayed
 
+from .streaming import bag_runs
 from ..data.bags import Array, Bags
 
 # %% ../../nbs/core/13_parallel.ipynb #f5fbc818
@@ -25,12 +24,6 @@ def task(function: Callable[..., Any], *arguments: Any) -> Any:
 # %% ../../nbs/core/13_parallel.ipynb #23fcec40
 _GROUP_NUMBERS, _GROUP_ROWS = 2**25, 2**18
 _Result = TypeVar("_Result")
-
-
-def _groups(bags: Bags) -> Iterator[slice]:
-    rows = _GROUP_ROWS if bags.is_sparse else min(_GROUP_ROWS, _GROUP_NUMBERS // bags.n_features)
-    starts = np.flatnonzero(np.diff(bags.offsets[:-1] // max(1, rows), prepend=-1))
-    return (slice(start, stop) for start, stop in pairwise([*starts.tolist(), len(bags)]))
 
 
 def _on_a_dask_worker() -> bool:
@@ -47,7 +40,8 @@ def map_bags(function: Callable[..., _Result], bags: Bags, *per_bag: Array) -> l
 
     Slides on disk go to joblib's active backend. Bags in memory stay in this process.
     """
-    groups = list(_groups(bags))
+    rows = _GROUP_ROWS if bags.is_sparse else min(_GROUP_ROWS, _GROUP_NUMBERS // bags.n_features)
+    groups = list(bag_runs(bags, rows))
     if len(groups) == 1:
         return [function(bags, *per_bag)]
     calls = ((bags[group], *(values[group] for values in per_bag)) for group in groups)

@@ -255,8 +255,12 @@ class Bags(_Storage):
         if isinstance(key, str):
             raise TypeError(f"Bags are indexed by position. Use bags[bags.ids == {key!r}].")
         chosen = np.arange(len(self))[key]
-        if chosen.ndim == 0:
-            return self.instances[self.offsets[chosen] : self.offsets[chosen + 1]]
+        if chosen.ndim:
+            return self._subset(chosen)
+        rows = slice(self.offsets[chosen], self.offsets[chosen + 1])
+        return self.instances[rows] if self.in_memory else self.take(rows)
+
+    def _subset(self, chosen: Array) -> "Bags":
         instances, sizes = self.instances[self.rows_of(chosen)], self.sizes[chosen]
         return Bags.from_sizes(instances, sizes, self.ids[chosen], **self._details(chosen))
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from copy import copy
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Self, Unpack, overload
+from typing import Any, Self, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -104,7 +104,7 @@ class _PlacedSlides(_SlideStorage):
     def coords(self, values: Array | None) -> None:
         self._given_coords = values
 
-# %% ../../nbs/data/08_slides.ipynb #7ffd6ad2
+# %% ../../nbs/data/08_slides.ipynb #79636ee8
 class SlideBags(_PlacedSlides):
     """Bags that stay on disk, one `.h5`, `.pt` or `.npy` file each.
 
@@ -137,28 +137,15 @@ class SlideBags(_PlacedSlides):
         """Each bag's file."""
         return [slide.path for slide in self._slides]
 
-    @overload
-    def __getitem__(self, key: int | np.integer[Any]) -> Array: ...
-    @overload
-    def __getitem__(self, key: slice | list[int] | Array) -> Self: ...
-    def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, str):
-            raise TypeError(f"Bags are indexed by position. Use bags[bags.ids == {key!r}].")
-        chosen = np.arange(len(self))[key]
-        if chosen.ndim == 0:
-            return self.take(slice(self.offsets[chosen], self.offsets[chosen + 1]))
-        return _subset(self, chosen)
-
-# %% ../../nbs/data/08_slides.ipynb #875d2f87
-def _subset(slides: SlideBags, chosen: Array) -> SlideBags:
-    if not len(chosen):
-        raise ValueError("There are no bags.")
-    subset = copy(slides)
-    subset._slides = [slides._slides[i] for i in chosen]
-    subset.offsets = np.concatenate([[0], slides.sizes[chosen].cumsum()])
-    per_instance = ("instance_ids", "instance_labels", "_given_coords")
-    for name in ("ids", "patients", "sites", *per_instance):
-        if (values := getattr(slides, name)) is not None:
-            rows = slides.rows_of(chosen) if name in per_instance else chosen
-            setattr(subset, name, values[rows])
-    return subset
+    def _subset(self, chosen: Array) -> Self:
+        if not len(chosen):
+            raise ValueError("There are no bags.")
+        subset = copy(self)
+        subset._slides = [self._slides[i] for i in chosen]
+        subset.offsets = np.concatenate([[0], self.sizes[chosen].cumsum()])
+        per_instance = ("instance_ids", "instance_labels", "_given_coords")
+        for name in ("ids", "patients", "sites", *per_instance):
+            if (values := getattr(self, name)) is not None:
+                rows = self.rows_of(chosen) if name in per_instance else chosen
+                setattr(subset, name, values[rows])
+        return subset

@@ -134,7 +134,7 @@ class _Objective(MaxPooledClassifier):
 _PAPER: dict[str, Any] = {
     **{"prior": "scalar", "sampled_kl": True, "reconstruction_weight": 1.0, "vote_weight": 0.0},
     **{"epochs": 200, "batch_size": 32, "learning_rate": 1e-3, "weight_decay": 1e-4},
-    **{"anneal": False, "augment": None, "screen": False},
+    **{"anneal": False, "augment": None, "screen": False, "encoder": "paper"},
 }
 
 # %% ../../nbs/deep/09_causalmil.ipynb #4c45b877
@@ -153,12 +153,12 @@ class CausalMIL(_Objective):
     network_: CausalNetwork
 
     @classmethod
-    def from_paper(cls, network: str = "paper", **parameters: Any) -> Self:
+    def from_paper(cls, **parameters: Any) -> Self:
         """The published objective, networks and settings. `parameters` override them.
 
-        `network` is "grey", "colon" or "coloured"; by default the one for the instances' shape.
+        The networks are those for the instances' shape, unless `encoder` is "grey", "colon" or
+        "coloured".
         """
-        parameters.setdefault("encoder", network)
         return cls(**_PAPER | parameters)
 
     def _network(self) -> BagNetwork:

@@ -6,9 +6,8 @@
 __all__ = ['check_weights', 'DeepClassifier']
 
 # %% ../../nbs/deep/05_estimator.ipynb #41f15da5
-import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
 from inspect import cleandoc
@@ -27,7 +26,8 @@ from ..core.estimator import BagClassifier
 from ..core.kernels import resolve_device
 from ..core.scaling import Scale, fit_scaling
 from ..core.segments import Segments
-from ..core.validation import BagsLike, check_choice, check_positive
+from ..core.streaming import bag_runs
+from ..core.validation import BagsLike, check_choice, check_positive, warn_user
 from ..data.bags import Array, Bags
 from .augmentation import Augment, augmented, resolve_augment
 from .batches import Feed, row_budget
@@ -135,9 +135,7 @@ class _Parts(_Settings):
     def _learn_scaling(self, bags: Bags, positive: Array) -> None:
         pair, scale = self._published(), self.scale
         if self.encoder == "paper" and not pair:
-            warnings.warn(
-                f"The paper has no network for {self._shape}. Using the default.", stacklevel=2
-            )
+            warn_user(f"The paper has no network for {self._shape}. Using the default.")
         if pair and pair.unit_pixels:
             if any(x.min() < 0 or x.max() > 1 for _, x in bags.chunks()):
                 raise ValueError("This published network needs pixels from 0 to 1.")
@@ -209,16 +207,6 @@ _PerInstance = Callable[[Tensor], Tensor]
 _Pool = Callable[[Tensor, Segments], tuple[Tensor, ...]]
 
 
-def _runs(bags: Bags) -> Iterator[tuple[int, int]]:
-    """Cover the bags with runs that fit the budget, or that are one bag."""
-    first = 0
-    while first < len(bags):
-        end = bags.offsets[first] + row_budget(bags)
-        stop = max(first + 1, int(np.searchsorted(bags.offsets, end, "right")) - 1)
-        yield first, stop
-        first = stop
-
-
 def _check_finite(described: Tensor, bags: Bags, first: int) -> None:
     for row in (~described.isfinite().all(1)).nonzero()[:1, 0].tolist():
         name = bags.ids.tolist()[bags.owners[bags.offsets[first] + row]]
@@ -253,10 +241,10 @@ class DeepClassifier(_Trained):
     def _pooled(self, bags: Bags, pool: _Pool, describe: _PerInstance | None = None) -> list[Array]:
         """Each result of `pool`, over all the bags."""
         results, describe = [], describe or self.network_.describe
-        for first, stop in _runs(bags):
-            described = self._each(bags, describe, range(*bags.offsets[[first, stop]]))
-            _check_finite(described, bags, first)
-            pooled = pool(described, Segments(bags.sizes[first:stop], described.device))
+        for run in bag_runs(bags, row_budget(bags)):
+            described = self._each(bags, describe, range(*bags.offsets[[run.start, run.stop]]))
+            _check_finite(described, bags, run.start)
+            pooled = pool(described, Segments(bags.sizes[run], described.device))
             results.append([values.double().cpu().numpy() for values in pooled])
         return [np.concatenate(parts) for parts in zip(*results, strict=True)]
 

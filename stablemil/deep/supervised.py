@@ -7,6 +7,7 @@ __all__ = ['SupervisedNet']
 
 # %% ../../nbs/deep/12_supervised.ipynb #4979c139
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -14,10 +15,11 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ..core.validation import BagsLike
+from ..core.validation import BagsLike, check_choice, check_instance_labels
 from ..data.bags import Array
 from .batches import Batch
-from .max_pooling import MaxPooledClassifier, MiNetwork
+from .estimator import DeepClassifier
+from .max_pooling import MiNetwork
 from .networks import Encoder
 from .training import BagNetwork, Losses, cross_entropy
 
@@ -34,23 +36,26 @@ class _SupervisedNetwork(MiNetwork):
         return {"loss": loss}, logits.masked_fill(truth > 0, torch.inf)
 
 # %% ../../nbs/deep/12_supervised.ipynb #01f60d11
-class SupervisedNet(MaxPooledClassifier):
+@dataclass(kw_only=True, eq=False, repr=False)
+class SupervisedNet(DeepClassifier):
     """A yardstick that is told each training instance's label.
 
     - `screen`: whether an epoch leaves out most ordinary instances that scored low in the last.
-    - `vote_weight`: has no effect here.
     """
 
-    _is_witness: Array = np.empty(0)
+    screen: bool = True
 
     def fit(self, bags: BagsLike, y: ArrayLike, instance_labels: Sequence[ArrayLike] = ()) -> Self:
         """Learn from bags, their labels, and for each bag an array that is true at its causes."""
+        check_choice("screen", self.screen, (True, False))
         with self._fitting(bags, y) as (bags, positive):
-            if [np.shape(labels) for labels in instance_labels] != [(n,) for n in bags.sizes]:
-                raise ValueError("instance_labels needs an array per bag, a value per instance.")
-            self._is_witness = np.concatenate(instance_labels).astype(bool)
+            labels = check_instance_labels(instance_labels, bags)
+            self._is_witness = np.concatenate(labels).astype(bool)
             self._fit(bags, positive, self._is_witness)
         return self
+
+    def _screens(self) -> bool:
+        return self.screen
 
     def _network(self) -> BagNetwork:
         return _SupervisedNetwork(self._encoder(), self._is_witness)

@@ -6,14 +6,12 @@
 __all__ = ['diagnose']
 
 # %% ../../nbs/evaluation/05_diagnosis.ipynb #5e33525c
-import warnings
-
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.stats import rankdata
 
-from ..core.leaks import feature_name, find_leaks
+from ..core.leaks import feature_name, find_leaks, find_site_leak
 from ..core.streaming import dense, pieces, thinned
 from ..core.survey import common_columns, sums_and_extremes
 from ..core.validation import BagsLike, check_bags, check_per_bag
@@ -57,14 +55,11 @@ def _leaks(bags: Bags, labels: Array) -> list[str]:
 
 # %% ../../nbs/evaluation/05_diagnosis.ipynb #0d61cdd4
 def _sites(sites: Array, labels: Array) -> list[str]:
-    from stablemil.stable.offsets import warn_if_sites_predict  # only now, as it needs torch
-
     known, classes = ~pd.isna(sites), np.unique(labels[~pd.isna(sites)]).tolist()
     for label in reversed(classes if len(classes) > 1 else []):
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            warn_if_sites_predict(sites[known].astype(str), labels[known] == label)
-        if caught:
-            return [str(caught[0].message).replace("are positive", f"have the label {label!r}")]
+        own, trait = labels[known] == label, f"have the label {label!r}"
+        if leak := find_site_leak(sites[known].astype(str), own, trait):
+            return [leak]
     return []
 
 

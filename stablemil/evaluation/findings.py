@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['KINDS', 'CAUSE', 'ALONG', 'AGAINST', 'UNRELATED', 'N_TOPS', 'N_EXAMPLES', 'N_SAMPLED', 'PIXELS', 'MAX_SIDE',
-           'cause_classes', 'check_explains', 'Part', 'explain_in_parts', 'instance_table', 'kinds_of', 'Instance',
-           'Closeup', 'Concept', 'Findings']
+           'check_explains', 'Part', 'explain_in_parts', 'instance_table', 'kinds_of', 'Instance', 'Closeup', 'Concept',
+           'Findings']
 
 # %% ../../nbs/evaluation/08_findings.ipynb #d63f1f9c
 from collections.abc import Iterator
@@ -18,16 +18,14 @@ from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_is_fitted
 
 from ..core.several_classes import JOINS
-from ..core.validation import check_per_bag
+from ..core.streaming import bag_runs
+from ..core.validation import check_per_bag, class_codes
+from ..core.wrappers import causal_labels
 from ..data.bags import Array, Bags
 from .heatmaps import Grid
+from ..stable.evidence import whereabouts
 
 # %% ../../nbs/evaluation/08_findings.ipynb #d4342f2d
-def cause_classes(model: Any) -> list[Any]:
-    """The classes whose cause a fitted model looks for."""
-    return model.pos_label_.tolist() if len(model.classes_) > 2 else [model.pos_label_]
-
-
 def check_explains(model: Any) -> None:
     """Raise a `ValueError` unless `model` is a fitted classifier of ours that scores instances."""
     name = type(model).__name__
@@ -47,9 +45,8 @@ def check_explains(model: Any) -> None:
 def _table(model: Any, bags: Bags) -> pd.DataFrame:
     if hasattr(model, "explain"):
         return model.explain(bags)
-    positions = np.arange(bags.n_instances) - bags.offsets[bags.owners]
     scores = np.concatenate(model.instance_scores(bags))
-    return pd.DataFrame({"bag": bags.ids[bags.owners], "position": positions, "score": scores})
+    return pd.DataFrame(whereabouts(bags) | {"score": scores})
 
 # %% ../../nbs/evaluation/08_findings.ipynb #610f8d7d
 @dataclass(frozen=True)
@@ -63,24 +60,17 @@ class Part:
 
 
 def explain_in_parts(model: Any, bags: Bags, max_instances: int = 100_000) -> Iterator[Part]:
-    """Whole bags, about `max_instances` instances at a time."""
+    """Whole bags, with up to `max_instances` instances at a time."""
     check_explains(model)
-    starts = np.flatnonzero(np.diff(bags.offsets[:-1] // max_instances, prepend=-1)).tolist()
-    for first, stop in zip(starts, [*starts[1:], len(bags)], strict=True):
-        some = bags if len(starts) == 1 else bags[first:stop]
-        tables = [_table(model.for_class(name), some) for name in cause_classes(model)]
-        yield Part(first, some, some.coords, tables)
+    for run in bag_runs(bags, max_instances):
+        some = bags if run == slice(0, len(bags)) else bags[run]
+        tables = [_table(model.for_class(name), some) for name in causal_labels(model)]
+        yield Part(run.start, some, some.coords, tables)
 
 
 def instance_table(model: Any, part: Part) -> pd.DataFrame:
     """One row per instance, as from `explain`, with its id and place where the bags have them."""
-    several = len(part.tables) > 1
-    table = JOINS["explain"](part.tables, model.pos_label_) if several else part.tables[0]
-    details = {} if part.bags.instance_ids is None else {"instance": part.bags.instance_ids}
-    if part.coords is not None:
-        details |= {"x": part.coords[:, 0], "y": part.coords[:, 1]}
-    first = ["bag", "position", *details]
-    return table.assign(**details)[[*first, *(name for name in table if name not in first)]]
+    return JOINS["explain"](part.tables, model.pos_label_) if part.tables[1:] else part.tables[0]
 
 # %% ../../nbs/evaluation/08_findings.ipynb #a6d1c189
 KINDS = ("cause", "along", "against", "unrelated")
@@ -159,22 +149,15 @@ class Concept:
 PIXELS, MAX_SIDE = 12_000_000, 280  # a browser that shrinks a map would drop pixels
 
 
-def _label_codes(y: ArrayLike, bags: Bags, classes: list[Any]) -> Array:
-    labels = check_per_bag(y, bags, "label").tolist()
-    for name, label in zip(bags.ids.tolist(), labels, strict=True):
-        if label not in classes:
-            raise ValueError(f"Bag {name!r} has label {label!r}, but the model knows {classes}.")
-    return np.array([classes.index(label) for label in labels])
-
-
 class _Calls:
     def __init__(self, model: Any, bags: Bags, y: ArrayLike | None, max_bags: int) -> None:
         check_explains(model)
         self.model, self.bags, self.classes = model, bags, model.classes_.tolist()
-        self.labels = None if y is None else _label_codes(y, bags, self.classes)
+        given = None if y is None else check_per_bag(y, bags, "label")
+        self.labels = None if given is None else class_codes(given, bags.ids, self.classes)
         self.chances = model.predict_proba(bags)
         self.calls = self.chances.argmax(axis=1)
-        self.concepts = [Concept(name, len(bags)) for name in cause_classes(model)]
+        self.concepts = [Concept(name, len(bags)) for name in causal_labels(model)]
         self.columns = np.array([self.classes.index(each.name) for each in self.concepts])
         self.leading = self.chances[:, self.columns].argmax(axis=1)  # each bag's likeliest concept
         strongest = self.chances[:, self.columns].max(axis=1)

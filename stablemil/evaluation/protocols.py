@@ -22,6 +22,7 @@ from sklearn.utils.parallel import Parallel, delayed
 
 from stablemil.core.validation import (
     BagsLike,
+    check_instance_labels,
     check_per_bag,
     check_positive,
     check_seed,
@@ -29,7 +30,7 @@ from stablemil.core.validation import (
 from ..core.wrappers import has_steps, outline, subset
 from ..data.bags import Array
 from .fitting import Split, fit_copy, make_folds, sees_test_features
-from .metrics import check_instance_labels, evaluate_fitted
+from .metrics import evaluate_fitted
 
 # %% ../../nbs/evaluation/02_protocols.ipynb #2d79d03f
 Methods = Mapping[str, Any]

@@ -18,7 +18,8 @@ from sklearn.svm import SVC
 
 from ..core.estimator import BagClassifier
 from ..core.kernels import as_tensor, kernel_product
-from ..core.validation import BagsLike
+from ..core.segments import bag_maxima
+from ..core.validation import BagsLike, check_instance_labels
 from ..data.bags import Array, Bags
 
 # %% ../../nbs/experiments/02_ceiling.ipynb #83c79e60
@@ -36,7 +37,7 @@ def _decide(svm: SVC, z: Array) -> Array:
 
 
 def _tops(scores: Array, bags: Bags) -> Array:
-    return np.maximum.reduceat(scores, bags.offsets[:-1])[:, None]
+    return bag_maxima(scores, bags.sizes)[:, None]
 
 # %% ../../nbs/experiments/02_ceiling.ipynb #0dcd9c5e
 class Ceiling(BagClassifier):
@@ -50,9 +51,8 @@ class Ceiling(BagClassifier):
     def fit(self, bags: BagsLike, y: ArrayLike, instance_labels: Sequence[ArrayLike] = ()) -> Self:
         """Learn from bags, their labels, and for each bag an array that is true at its causes."""
         with self._fitting(bags, y) as (bags, positive):
-            if [np.shape(labels) for labels in instance_labels] != [(n,) for n in bags.sizes]:
-                raise ValueError("instance_labels needs an array per bag, a value per instance.")
-            self._fit(bags, positive, np.concatenate(instance_labels).astype(bool))
+            is_cause = np.concatenate(check_instance_labels(instance_labels, bags)).astype(bool)
+            self._fit(bags, positive, is_cause)
         return self
 
     def _fit(self, bags: Bags, positive: Array, is_cause: Array | None = None) -> None:

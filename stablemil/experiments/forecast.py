@@ -14,9 +14,10 @@ import numpy as np
 import pandas as pd
 
 from ..deep import AttentionMIL, CausalMIL
-from . import STUDIES
+from .catalogue import STUDIES
 from .image_studies import IMAGE_STUDIES, PAPER
-from .runner import Method, Trial, read_results
+from .records import read_results
+from .runner import Method, Trial
 
 # %% ../../nbs/experiments/16_forecast.ipynb #aa52f95b
 @cache

@@ -91,7 +91,7 @@ def _model(name: str, network: str, **options: Any) -> Any:
         loss = ["prior", "sampled_kl", *(key for key in paper if key.endswith("_weight"))]
         return deep.CausalMIL(**{key: paper[key] for key in loss}, **options)
     if name == PAPER:
-        return deep.CausalMIL.from_paper(network, **options)
+        return deep.CausalMIL.from_paper(encoder=network, **options)
     kinds = {
         **{MINET: deep.MiNet, ATTENTION: deep.AttentionMIL, KERNEL: deep.KernelAttentionMIL},
         **{MIVAE: deep.MIVAE, CAUSAL: deep.CausalMIL, SUPERVISED: SupervisedNet},

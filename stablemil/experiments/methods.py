@@ -22,6 +22,7 @@ from ..baselines.miki import MIKI
 from ..baselines.miles import MILES
 from ..baselines.miles_plus import MILESPlus
 from ..baselines.misvm import MiSVM
+from ..core.leaks import SiteWarning
 from ..data.bags import Array, Bags
 from ..data.shifts import Task
 from ..evaluation.metrics import evaluate_fitted
@@ -29,7 +30,6 @@ from .ceiling import Ceiling
 from .runner import Method
 from ..stable.audit import WeakSignalWarning
 from ..stable.default import StableMIL
-from ..stable.offsets import SiteWarning
 
 # %% ../../nbs/experiments/03_methods.ipynb #82099b53
 PAPER, DEFAULT, WITH_SITES = "StableMIL (paper)", "StableMIL", "StableMIL + sites"

@@ -20,7 +20,8 @@ from ..data.bags import Array
 from ..data.colon import load_colon_cancer, load_colon_tissue
 from ..data.files.writing import atomic
 from ..data.image_bags import witness_bags
-from ..deep import ABLATIONS, MIVAE, CausalMIL
+from ..deep import MIVAE, CausalMIL
+from ..deep.causalmil import ABLATIONS
 from .image_studies import image_pools
 from .image_tables import plot_tissue
 from .runner import Outcome

@@ -14,12 +14,12 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from ..core.estimator import Treatment
+from ..core.leaks import SiteWarning, find_site_leak
 from ..core.scaling import Scale
 from ..core.validation import BagsLike, check_per_bag, warn_user
 from ..data.bags import Array, Bags
 from .evidence import count_votes, evidence_table
 from .learning import SearchedClassifier
-from .offsets import warn_if_sites_predict
 from .paper import PaperStableMIL
 from .scanning import Pooled, score_instances
 
@@ -87,7 +87,8 @@ def _site_codes(bags: Bags, positive: Array, sites: ArrayLike | None) -> Array |
     if sites is None and (bags.sites is None or pd.isna(bags.sites).any()):
         return None
     names = check_per_bag(bags.sites if sites is None else sites, bags, "site")
-    warn_if_sites_predict(names, positive)
+    if leak := find_site_leak(names, positive):
+        warn_user(leak, SiteWarning)
     return pd.factorize(names)[0]
 
 # %% ../../nbs/stable/17_default.ipynb #6ea42b02
@@ -99,7 +100,7 @@ class StableMIL(_Explaining):
     - `n_starts`: how many concepts are grown.
     - `n_landmarks`: the size of the kernel model. Time grows with its square.
     - `n_components`: wider instances are reduced to this many principal components.
-    - `working_set`: the most instances that a fit holds. More are screened; see `screened_`.
+    - `max_instances`: the most instances that a fit holds. More are screened; see `screened_`.
     - `scale`: how features are scaled: "range", "standard" or None.
     - `pos_label`: the class whose bags hold a cause; by default the last in sorted order. With
       more than two classes, a list of those that do.
@@ -114,14 +115,14 @@ class StableMIL(_Explaining):
         n_starts: int = 24,
         n_landmarks: int = 500,
         n_components: int = 100,
-        working_set: int = 40_000,
+        max_instances: int = 40_000,
         scale: Scale = "range",
         pos_label: Any = None,
         device: str = "auto",
         random_state: int | None = None,
     ) -> None:
         self.causes, self.n_starts, self.n_landmarks = causes, n_starts, n_landmarks
-        self.n_components, self.working_set, self.scale = n_components, working_set, scale
+        self.n_components, self.max_instances, self.scale = n_components, max_instances, scale
         self.pos_label, self.device, self.random_state = pos_label, device, random_state
 
     @staticmethod

@@ -19,7 +19,8 @@ from sklearn.utils import check_random_state
 from torch import Tensor
 
 from ..core.kernels import resolve_device
-from ..core.scaling import OutlierWarning, ScaledClassifier
+from ..core.scaling import ScaledClassifier
+from ..core.survey import OutlierWarning
 from ..core.validation import check_choice, check_positive
 from ..data.bags import Array, Bags
 from .audit import trust
@@ -233,21 +234,21 @@ class _Screening(_Rounds):
 
 # %% ../../nbs/stable/16_learning.ipynb #b3a4a3f5
 class _Calibrated(_Screening):
-    working_set: int
+    max_instances: int
     random_state: int | None
 
     def _fit(self, bags: Bags, positive: Array, sites: Array | None = None) -> None:
         check_choice("causes", self.causes, ("auto", "few", "many"))
         check_positive(n_starts=self.n_starts, n_landmarks=self.n_landmarks, whole=True)
-        check_positive(n_components=self.n_components, working_set=self.working_set, whole=True)
-        if self.working_set < 1000:
-            raise ValueError(f"working_set must be at least 1000, not {self.working_set}.")
+        check_positive(n_components=self.n_components, max_instances=self.max_instances, whole=True)
+        if self.max_instances < 1000:
+            raise ValueError(f"max_instances must be at least 1000, not {self.max_instances}.")
         self._fit_scaling(bags, positive)
         rng = check_random_state(self.random_state)
-        self.screened_ = bool(bags.n_instances > self.working_set)
+        self.screened_ = bool(bags.n_instances > self.max_instances)
         if self.screened_:
-            chosen = bags_that_fit(bags.sizes, positive, self.working_set, rng)
-            share = quota(bags.sizes[chosen], self.working_set)
+            chosen = bags_that_fit(bags.sizes, positive, self.max_instances, rng)
+            share = quota(bags.sizes[chosen], self.max_instances)
             last = self._screen(Job(bags, positive, sites, chosen, share), rng)
             order, judges, held = np.arange(len(bags)), last.judges, last.held
         else:

@@ -83,6 +83,7 @@ class Request:
     n_features: int | None = None
     skip_empty: bool = False
     skip_missing: bool = False
+    drop_incomplete: bool = False  # do without labels, patients or sites that some bags lack
     notes: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     found: set[str] = field(default_factory=set)  # the names in `roles` that some table has
