@@ -77,6 +77,9 @@ def test_notebook_in_jupyter(notebook, has_real_data, monkeypatch):
     if not has_real_data and any(cell.source.startswith("#| realdata") for cell in book.cells):
         pytest.skip("needs the real data sets in STABLEMIL_DATA")
     nbclient.execute(book, cwd=(ROOT / notebook).parent, kernel_name="python3", timeout=600)
+    shown = [output.get("data", {}) for cell in book.cells for output in cell.get("outputs", [])]
+    figures = [data for data in shown if data.get("text/plain", "").startswith("<Figure size")]
+    assert all("image/png" in data for data in figures), "add %matplotlib inline"
 
 
 def modules(root):

@@ -96,6 +96,19 @@ def test_a_model_of_noise_comes_with_a_caution(study, report):
         assert "may be noise" in report(fitted(noise, y, "tumour"), noise).text
 
 
+def test_a_widespread_cause_need_not_turn_a_bag_alone(study, report):
+    x, y = np.random.default_rng(0).normal(size=(40, 24, 3)), np.arange(40) % 2
+    is_cause = np.outer(y, np.arange(24) < 12) == 1
+    x[is_cause, 0] += 4
+    model = StableMIL(causes="many", n_starts=6, n_landmarks=60, random_state=0).fit(x, y)
+    table, is_cause = model.explain(x), is_cause.ravel()
+    called = table.role == "cause"
+    assert called[is_cause].mean() > 0.45 > (table.effect > 0.5)[is_cause].mean()
+    assert called[~is_cause].mean() < 0.02
+    assert "to be widespread" in report(model, x).text
+    assert "to be widespread" not in report(*study[:2]).text
+
+
 def test_the_maps_put_the_cause_where_it_is(study, report):
     page = report(*study[:2])
     heat, roles = page.pictures("Heat map"), page.pictures("Map of roles")

@@ -9,7 +9,7 @@ __all__ = ['MAX_BAGS', 'heat_range', 'telling_features', 'write_page', 'write_re
 import base64
 import io
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -214,14 +214,21 @@ def _views(found: Findings) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]
     ]
 
 # %% ../../nbs/evaluation/06_report.ipynb #bb5e53d1
-def _cautions(found: Findings) -> list[str]:
+def _cautions(found: Findings) -> Iterator[str]:
     """A reader of the report never saw the warnings of the fit."""
-    return [
-        f"The evidence for {_class_name(each.name)} was weak on training bags that were held out, "
-        "so its likely causes may be noise."
-        for each in found.concepts
-        if getattr(found.model.for_class(each.name), "trust_", 1) < 0.3
-    ]
+    for concept in found.concepts:
+        name, model = _class_name(concept.name), found.model.for_class(concept.name)
+        if getattr(model, "trust_", 1) < 0.3:
+            yield (
+                f"The evidence for {name} was weak on training bags that were held out, "
+                "so its likely causes may be noise."
+            )
+        if getattr(model, "causes_", None) == "many":
+            yield (
+                f"The model expects the cause of {name} to be widespread. Whatever it would call "
+                f"{name} on its own counts as a likely cause, so a few need not change a call, "
+                "and a background may be among them."
+            )
 
 
 def write_page(

@@ -331,7 +331,8 @@ Calls on {{ wholes }} that the model was trained on look better than they will o
 <dt>Effect<dd>The share of negative training {{ wholes }} that the model calls positive once this
 {{ part }} is added to them. The interval is approximate, and covers the choice of those
 {{ wholes }}, not errors of the model.
-<dt>Likely cause<dd>It turns more than half of the {{ wholes }} that were called negative. This is
+<dt>Likely cause<dd>It turns more than half of the {{ wholes }} that were called negative, unless
+a note at the top says otherwise. This is
 a finding about the model, and a lead for an expert to check. An artefact that is in every positive
 training {{ whole }} and in no other would look just the same.
 <dt>Background<dd>More common on one side of the label, but no cause. It often marks a site, a batch

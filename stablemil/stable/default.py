@@ -73,7 +73,8 @@ class _Explaining(_Scoring):
         scorer = partial(self._evidence, negatives, judges)
         scores, association, votes = score_instances(scorer, bags, self.device).T
         untreated = self._log_odds(negatives) > 0
-        return evidence_table(bags, scores, association, votes.astype(int), untreated, confidence)
+        found = scores, association, votes.astype(int)
+        return evidence_table(bags, *found, untreated, confidence, self.causes_)
 
 # %% ../../nbs/stable/17_default.ipynb #d324caf4
 _MANY_ON_SLIDES = (

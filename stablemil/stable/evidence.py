@@ -67,11 +67,13 @@ def evidence_table(
     votes: Array,
     untreated: Array,
     confidence: float,
+    causes: str = "few",
 ) -> pd.DataFrame:
     """One row per instance. `untreated` has the model's vote on each negative bag as it is."""
     effect, rate = votes / len(untreated), untreated.mean()
     low, high = vote_interval(votes, len(untreated), confidence)
-    role = np.select([effect > (1 + rate) / 2, np.abs(association) > 1 / 3], [0, 1], default=2)
+    is_cause = (effect > (1 + rate) / 2) | ((scores > 0) & (causes == "many"))
+    role = np.select([is_cause, np.abs(association) > 1 / 3], [0, 1], default=2)
     columns = whereabouts(bags) | {
         "score": scores,
         "effect": effect,
