@@ -28,6 +28,8 @@ from .reading import File, Flags, read_labelled, reads_bags
 
 # %% ../../nbs/cli/05_comparing.ipynb #055c8360
 class Protocol(StrEnum):
+    """The values of `--by`: `folds`, `sites`, or `auto` for both where the file allows it."""
+
     auto = "auto"
     folds = "folds"
     sites = "sites"

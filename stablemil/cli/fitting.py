@@ -74,7 +74,7 @@ def fit(
 ) -> None:
     """Learn from labelled bags, and save the model.
 
-    Example: stablemil fit train.csv -o model.stablemil --pos-label tumour
+    Example: `stablemil fit train.csv -o model.stablemil --pos-label tumour`
     """
     check_output(output, [file, flags.labels, test_bags])
     ((name, model),) = make_models([method], settings, seed, device).items()
@@ -92,7 +92,7 @@ def fit(
 
 # %% ../../nbs/cli/04_fitting.ipynb #689733c7
 def prediction_table(model: Any, bags: Any, labels: list[Any] | None) -> Any:
-    """One row per bag: its id, the call, each class's probability, and what else is known."""
+    """One row per bag: its id, its prediction, each class's probability, and what else is known."""
     import pandas as pd
 
     chances = model.predict_proba(bags)
