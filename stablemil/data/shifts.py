@@ -18,13 +18,19 @@ from .bags import Array, Bags
 # %% ../../nbs/data/02_shifts.ipynb #f6b4e4a0
 @dataclass(frozen=True, repr=False)
 class Sample:
-    """Bags with the truth about them."""
+    """Bags with the truth about them.
+
+    - `y`: for each bag, 1 if it holds a cause, else 0.
+    - `instance_labels`: for each instance, whether it is a cause.
+    - `instance_classes`: for each instance, its class in the source data.
+    - `sites`: for each bag, which of two settings it was drawn in, 0 or 1.
+    """
 
     bags: Bags
-    y: Array  # per bag: 1 if it holds a cause, else 0
-    instance_labels: list[Array]  # per instance: is it a cause?
-    instance_classes: list[Array]  # per instance: its class in the source data
-    sites: Array  # per bag: which of two settings it was drawn in, 0 or 1
+    y: Array
+    instance_labels: list[Array]
+    instance_classes: list[Array]
+    sites: Array
 
     def __repr__(self) -> str:
         return f"Sample({self.bags}, {self.y.sum()} positive)"
@@ -32,11 +38,14 @@ class Sample:
 
 @dataclass(frozen=True)
 class Task:
-    """A training sample, and two test samples drawn from other instances."""
+    """A training sample, and two test samples drawn from other instances.
+
+    `test` is drawn after the shift, and `unshifted` like the training bags.
+    """
 
     train: Sample
-    test: Sample  # after the shift
-    unshifted: Sample  # drawn like the training bags
+    test: Sample
+    unshifted: Sample
 
 # %% ../../nbs/data/02_shifts.ipynb #c54dce02
 @dataclass
