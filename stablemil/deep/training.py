@@ -160,6 +160,7 @@ def _scatter(
 
 # %% ../../nbs/deep/04_training.ipynb #f659147e
 def history_table(losses: Any) -> pd.DataFrame:
+    """The losses as a table, with a row for each epoch, counted from 1."""
     table = pd.DataFrame(losses)
     return table.set_axis(pd.RangeIndex(1, len(table) + 1, name="epoch"))
 
