@@ -80,7 +80,7 @@ class Packer:
         return {"type": "array", "name": name, "dtype": dtype, "shape": value.shape, "order": order}
 
     def other(self, value: Any, where: str) -> dict[str, Any]:
-        """Pack a value of any other type. Here that is an error."""
+        """Refuse a value of any other type. A subclass may pack it instead."""
         raise ValueError(
             f"Cannot save {where}, which is a {type(value).__name__}. A model file holds only "
             "plain values and stablemil's own classifiers, so that later releases can read it."
@@ -124,7 +124,7 @@ class Unpacker:
         return node
 
     def other(self, node: dict[str, Any]) -> Any:
-        """Rebuild a value of any other type. Here that is an error."""
+        """Refuse a value of any other type. A subclass may rebuild it instead."""
         raise ValueError(f"values of type {node['type']!r} are unknown")
 
 

@@ -93,6 +93,8 @@ def kinds_of(part: Part, called: Array) -> Array:
 # %% ../../nbs/evaluation/08_findings.ipynb #aa3e3561
 @dataclass(frozen=True)
 class Instance:
+    """One instance that the report lists. `owner` is the number of its bag."""
+
     owner: int
     row: int  # among all instances
     name: Any
@@ -103,6 +105,8 @@ class Instance:
 
 @dataclass(frozen=True)
 class Closeup:
+    """One bag's top instances, and its maps of scores and of kinds."""
+
     tops: list[Instance]
     heat: Array | None = None
     kinds: Array | None = None

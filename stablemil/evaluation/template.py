@@ -12,9 +12,10 @@ from functools import cache
 
 from jinja2 import Environment, StrictUndefined, Template
 
-# %% ../../nbs/evaluation/09_template.ipynb #497c5a55
+# %% ../../nbs/evaluation/09_template.ipynb #f3993e72
 COLOURS = {"cause": "#b3132f", "along": "#f0b44c", "against": "#5b9bd1", "unrelated": "#dfe3e8"}
 
+# %% ../../nbs/evaluation/09_template.ipynb #4516d632
 _STYLE = """
 * { box-sizing: border-box }
 body { margin: 0; background: #f5f6f8; color: #1c2430; font: 15px/1.5 system-ui, sans-serif;
