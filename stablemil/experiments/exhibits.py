@@ -26,6 +26,7 @@ def printed(table: str) -> pd.DataFrame:
 
 
 def with_mean(table: pd.DataFrame) -> pd.DataFrame:
+    """`table` with a last column, the mean of each row."""
     return table.assign(mean=table.mean(axis=1, skipna=False))
 
 
@@ -53,9 +54,10 @@ def tally(runs: pd.DataFrame, pair_by: str | None = None) -> pd.DataFrame:
         columns[f"w/t/l of {name}"] = counts.astype(str).agg("/".join, axis=1)
     return by_method(pd.DataFrame(columns))
 
-# %% ../../nbs/experiments/15_exhibits.ipynb #3250d790
+# %% ../../nbs/experiments/15_exhibits.ipynb #44fb92ee
 def plot_thresholds(runs: pd.DataFrame) -> Figure:
     """Accuracy, and the purity of the pool, against the threshold of the paper's method."""
+    runs = runs.assign(accuracy=100 * runs.accuracy, pool_precision=100 * runs.pool_precision)
     swept, fixed = runs[runs.threshold.notna()], runs[runs.threshold.isna()]
     levels, tasks = sorted(swept.threshold.unique()), swept.groupby("task", sort=False)
     figure = plt.figure(figsize=(10, 4.8), layout="constrained")
@@ -65,13 +67,14 @@ def plot_thresholds(runs: pd.DataFrame) -> Figure:
             where = {"data": part, "x": "threshold", "y": metric, "order": levels, "ax": ax}
             sns.pointplot(**where, errorbar=None, color="C0", markers="", linewidth=1.5)
             sns.stripplot(**where, jitter=False, color="C0", size=4)
-        for name, colour in {PAPER: "C0", DEFAULT: "C3", CEILING: "k"}.items():
+        top.plot([], "o-", color="C0", markersize=4, label=f"{PAPER}, fixed τ")
+        for name, style in {PAPER: ("C0", ":"), DEFAULT: ("C3", "-"), CEILING: ("k", "--")}.items():
             level = fixed.accuracy[(fixed.task == task) & (fixed.method == name)].mean()
             label = f"{name}, automatic τ" if name == PAPER else name
-            top.axhline(level, color=colour, ls="--", lw=1, label=label)
-        top.set(title=f"{task} ({part.source.iloc[0]})", ylabel="test accuracy")
-        bottom.set(xlabel="threshold τ", ylabel="share of causes in the pool")
-    figure.legend(*top.get_legend_handles_labels(), loc="outside lower center", ncols=3)
+            top.axhline(level, color=style[0], ls=style[1], lw=1.3, label=label)
+        top.set(title=f"{task} ({part.source.iloc[0]})", ylabel="test accuracy (%)")
+        bottom.set(xlabel="threshold τ", ylabel="causes in the pool (%)")
+    figure.legend(*top.get_legend_handles_labels(), loc="outside lower center", ncols=4)
     return figure
 
 # %% ../../nbs/experiments/15_exhibits.ipynb #b6f0cacb
