@@ -8,6 +8,7 @@ project:
 website:
   title: stablemil
   page-navigation: true
+  bread-crumbs: false
   navbar:
     background: primary
     search: true

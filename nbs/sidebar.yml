@@ -135,6 +135,7 @@ website:
               - core/00_validation.ipynb
               - core/01_streaming.ipynb
               - core/02_leaks.ipynb
+              - core/16_ranges.ipynb
               - core/03_estimator.ipynb
               - core/04_causeless.ipynb
               - core/05_several_classes.ipynb

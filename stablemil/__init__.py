@@ -12,35 +12,43 @@ import lazy_loader
 
 # %% ../nbs/api.ipynb #4955243f
 if TYPE_CHECKING:
+    from stablemil.core.estimator import BagClassifier as BagClassifier
     from stablemil.core.leaks import LeakWarning as LeakWarning
     from stablemil.core.leaks import SiteWarning as SiteWarning
+    from stablemil.core.ranges import OutlierWarning as OutlierWarning
     from stablemil.core.saving import ModelFileError as ModelFileError
     from stablemil.core.saving import load as load
-    from stablemil.core.survey import OutlierWarning as OutlierWarning
     from stablemil.core.transformer import InstanceTransformer as InstanceTransformer
+    from stablemil.core.validation import PositiveClassWarning as PositiveClassWarning
+    from stablemil.core.validation import WeakSignalWarning as WeakSignalWarning
     from stablemil.data.bags import Bags as Bags
     from stablemil.data.files.exporting import write_bags as write_bags
     from stablemil.data.files.reading import read_bags as read_bags
-    from stablemil.stable.audit import WeakSignalWarning as WeakSignalWarning
+    from stablemil.data.files.request import FileError as FileError
+    from stablemil.data.files.request import SkippedWarning as SkippedWarning
     from stablemil.stable.bounds import negative_bags_needed as negative_bags_needed
     from stablemil.stable.default import StableMIL as StableMIL
     from stablemil.stable.effects import instance_effects as instance_effects
+    from stablemil.stable.paper import PaperStableMIL as PaperStableMIL
 else:
     __getattr__, __dir__, __all__ = lazy_loader.attach(
         __name__,
         submodules=["baselines", "data", "deep", "evaluation", "experiments"],
         submod_attrs={
+            "core.estimator": ["BagClassifier"],
             "core.leaks": ["LeakWarning", "SiteWarning"],
+            "core.ranges": ["OutlierWarning"],
             "core.saving": ["ModelFileError", "load"],
-            "core.survey": ["OutlierWarning"],
             "core.transformer": ["InstanceTransformer"],
+            "core.validation": ["PositiveClassWarning", "WeakSignalWarning"],
             "data.bags": ["Bags"],
             "data.files.exporting": ["write_bags"],
             "data.files.reading": ["read_bags"],
-            "stable.audit": ["WeakSignalWarning"],
+            "data.files.request": ["FileError", "SkippedWarning"],
             "stable.bounds": ["negative_bags_needed"],
             "stable.default": ["StableMIL"],
             "stable.effects": ["instance_effects"],
+            "stable.paper": ["PaperStableMIL"],
         },
     )
 

@@ -10,12 +10,15 @@ import ast
 import base64
 import io
 import re
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
-# %% ../nbs/guide/05_site.ipynb #7f42f25b
+import stablemil
+
+# %% ../nbs/guide/05_site.ipynb #1a71cfd7
 _Definition = ast.FunctionDef | ast.ClassDef
 
 
@@ -26,15 +29,43 @@ def _parameter(name: str, annotation: ast.expr | None, default: ast.expr | None)
     return f"{text} = {ast.unparse(default)}" if default else text
 
 
+@cache
+def _classes() -> dict[str, ast.ClassDef]:
+    """The package's classes by name, for what others inherit from them."""
+    modules = (
+        path.read_text(encoding="utf-8")
+        for path in sorted(Path(stablemil.__file__).parent.rglob("*.py"))
+    )
+    nodes = (node for source in modules for node in ast.parse(source).body)
+    return {node.name: node for node in nodes if isinstance(node, ast.ClassDef)}
+
+
+def _lineage(node: ast.ClassDef) -> list[ast.ClassDef]:
+    bases = [_classes()[name] for name in map(ast.unparse, node.bases) if name in _classes()]
+    return [node, *(ancestor for base in bases for ancestor in _lineage(base))]
+
+
+def _fields(lineage: list[ast.ClassDef]) -> list[str]:
+    records = [c for c in lineage if c.decorator_list or "NamedTuple" in map(ast.unparse, c.bases)]
+    texts = {}
+    for member in (member for record in reversed(records) for member in record.body):
+        if isinstance(member, ast.AnnAssign) and (name := ast.unparse(member.target))[0] != "_":
+            text = _parameter(name, member.annotation, member.value)
+            texts[name] = re.sub(
+                r"field\(default_factory=(?:lambda: (.*)|(\w+))\)",
+                lambda m: m[1] or f"{m[2]}()",
+                text,
+            )
+    by_keyword = any("kw_only" in ast.unparse(d) for c in records for d in c.decorator_list)
+    return ["*"] * by_keyword + list(texts.values())
+
+# %% ../nbs/guide/05_site.ipynb #d443d860
 def _parameters(node: _Definition) -> list[str]:
     if isinstance(node, ast.ClassDef):
-        for member in node.body:
+        for member in (member for kind in _lineage(node) for member in kind.body):
             if isinstance(member, ast.FunctionDef) and member.name == "__init__":
                 return _parameters(member)
-        fields = [member for member in node.body if isinstance(member, ast.AnnAssign)]
-        is_record = node.decorator_list or "NamedTuple" in map(ast.unparse, node.bases)
-        texts = [_parameter(ast.unparse(f.target), f.annotation, f.value) for f in fields]
-        return [text for text in texts if is_record and "ClassVar" not in text]
+        return _fields(_lineage(node))
     args = node.args
     positional = args.posonlyargs + args.args
     defaults = [None] * (len(positional) - len(args.defaults)) + args.defaults
@@ -86,12 +117,18 @@ def _entry(node: _Definition) -> str:
     return "::: {.definition}\n\n" + "\n\n".join(parts) + "\n\n:::"
 
 # %% ../nbs/guide/05_site.ipynb #be2fdc62
+def _fenced(source: str) -> str:
+    return f"````python\n{source.strip()}\n````"
+
+
+def _folded(names: str, source: str) -> str:
+    summary = f"<summary>Source of {names}</summary>"
+    return f'<details class="source">{summary}\n\n{_fenced(source)}\n\n</details>'
+
+
 def _exported(source: str, is_shown: bool, private: dict[str, ast.ClassDef]) -> str:
     """The Markdown of an exported cell. `private` gathers the notebook's private classes."""
     source = re.sub(r"\A(#\|.*\n)+", "", source)
-    code = f"````python\n{source.strip()}\n````"
-    if is_shown:
-        return code
     names = []
     body = ast.parse(source).body
     for node in body:
@@ -105,11 +142,12 @@ def _exported(source: str, is_shown: bool, private: dict[str, ast.ClassDef]) -> 
             names.append(
                 ast.unparse(node.targets[0] if isinstance(node, ast.Assign) else node.target)
             )
-    if not names or names[0] in ("_all_", "_HOMES", "__version__"):
+    if is_shown:
+        return _fenced(source)
+    if not names or names[0] in ("_all_", "__version__"):
         return ""
     entries = [f"### `{node.name}`\n\n{_entry(node)}" for node in _public(body)]
-    summary = "Source of " + ", ".join(f"<code>{name.strip('()')}</code>" for name in names)
-    folded = f'<details class="source"><summary>{summary}</summary>\n\n{code}\n\n</details>'
+    folded = _folded(", ".join(f"<code>{name.strip('()')}</code>" for name in names), source)
     return "\n\n".join([*entries, folded])
 
 # %% ../nbs/guide/05_site.ipynb #e86faeab
@@ -137,12 +175,24 @@ def _size_figure(output: Any) -> None:
         output["metadata"] = {"image/png": {"width": round(image.width * 110 / dpi)}}
 
 # %% ../nbs/guide/05_site.ipynb #5172b6ed
+def _merged(first: str, second: str) -> str | None:
+    """Both as one, if the first ends with folded source and the second is only that."""
+    fold = _folded("(.*?)", "(.*)")
+    before, after = re.search(fold + r"\Z", first, re.DOTALL), re.fullmatch(fold, second, re.DOTALL)
+    if not (before and after):
+        return None
+    return first[: before.start()] + _folded(
+        f"{before[1]}, {after[1]}", f"{before[2]}\n\n\n{after[2]}"
+    )
+
+
 class PageMaker:
     """An nbdev processor that turns exported cells, and links to Markdown files, into prose."""
 
     def __init__(self, nb: Any) -> None:
         self.folder = Path(nb.path_).parent
         self.private: dict[str, ast.ClassDef] = {}
+        self.previous: Any = None
 
     def __call__(self, cell: Any) -> None:
         if cell.cell_type == "markdown":
@@ -156,6 +206,9 @@ class PageMaker:
             cell.cell_type = "markdown"
             for key in ("outputs", "execution_count"):
                 cell.pop(key, None)
+            if self.previous and (both := _merged(self.previous.source or "", cell.source or "")):
+                self.previous.source, cell.source = both, None
+        self.previous = cell if cell.source else self.previous
         for output in cell.get("outputs", []):
             _inline_html(output)
             _size_figure(output)

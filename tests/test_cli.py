@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 from dataclasses import fields
-from inspect import signature
 from pathlib import Path
 
 import h5py
@@ -16,13 +15,14 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from public_api.record import reading_options
 from saved_models import make
 from typer.testing import CliRunner
 
 import stablemil
 from stablemil import load, read_bags
+from stablemil.baselines import MiFV
 from stablemil.cli import app, methods, reading
-from stablemil.data.files import read_file
 
 QUICK = "--set n_starts=6 --set n_landmarks=60"
 
@@ -83,9 +83,8 @@ def test_version_and_help():
 
 
 def test_every_option_of_the_reader_is_a_flag_and_every_estimator_a_method():
-    options = signature(read_file).parameters.values()
     flags = {each.name for each in fields(reading.Flags)} - {"column"} | {"columns"}
-    assert flags == {each.name for each in options if each.kind == each.KEYWORD_ONLY}
+    assert flags == set(reading_options())
     made = methods.make_models(list(methods.METHODS), None, 0, "auto").values()
     assert {type(model).__name__ for model in made} == {name for name, _ in make.MODELS.values()}
 
@@ -359,3 +358,25 @@ def test_ctrl_c_ends_quietly():
         process.send_signal(signal.SIGINT)
         said = process.stderr.read()
     assert (process.returncode, said) == (130, "Interrupted.\n")
+
+
+def test_other_units_are_warned_of_in_the_terminal_and_the_report():
+    cells().eval("stain = stain + 500").to_csv("new.csv", index=False)
+    assert "Feature 'stain' is typically" in run("predict model new.csv").stderr
+    run("explain model new.csv -o report.html")
+    assert "is typically" in Path("report.html").read_text("utf-8")
+
+
+def test_the_advice_for_a_gap_names_the_column_and_works():
+    frame = cells().rename(columns={"site": "hospital"})
+    frame.loc[frame.slide == "000", "hospital"] = None
+    frame.to_csv("gap.csv", index=False)
+    assert "--column hospital=ignore" in run("info gap.csv", 1).stderr
+    run("info gap.csv --column hospital=ignore")
+
+
+def test_columns_that_cannot_be_matched_by_name_get_a_note():
+    bags, y = read_bags("cells.csv")
+    MiFV(pos_label="cancer").fit(list(bags), y).save("unnamed")
+    assert "taken in order" in run("predict unnamed cells.csv").stderr
+    assert "taken in order" not in run("predict model cells.csv").stderr

@@ -25,7 +25,7 @@ from sklearn.utils.validation import has_fit_parameter
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import stablemil
-from stablemil import Bags, InstanceTransformer, LeakWarning, instance_effects
+from stablemil import Bags, InstanceTransformer, LeakWarning, OutlierWarning, instance_effects
 from stablemil.core.estimator import BagClassifier
 from stablemil.data.slides import SlideBags
 
@@ -374,3 +374,25 @@ def test_gpu_agrees_with_cpu(model, task):
     on = [clone(model).set_params(device=device) for device in ("cpu", "cuda")]
     cpu, gpu = (each.fit(task.train.bags, task.train.y).predict(task.test.bags) for each in on)
     assert np.mean(cpu == gpu) > 0.95
+
+
+def test_bags_in_other_units_get_a_warning_and_usual_ones_none(fitted, task):
+    with warnings.catch_warnings(action="error"):
+        fitted.predict(task.test.bags)
+    with pytest.warns(OutlierWarning, match="Feature 2 is typically"):
+        fitted.predict([bag + np.array([0, 0, 300]) for bag in task.test.bags])
+
+
+def test_score_refuses_a_label_of_no_known_class(fitted, task):
+    bags, y = task.test.bags, task.test.y
+    is_right = fitted.predict(bags) == y
+    assert fitted.score(bags=bags, y=y, sample_weight=y) == is_right[y == 1].mean()
+    with pytest.raises(ValueError, match="Bag 0 has label 2"):
+        fitted.score(bags, np.r_[2, y[1:]])
+
+
+@pytest.mark.parametrize("kind", [k for k in ESTIMATORS if "max_instances" in k().get_params()])
+def test_max_instances_may_be_none(kind, fit_once, task):
+    whole = quick(kind, max_instances=None).fit(task.train.bags, task.train.y)
+    expected = fit_once(kind).decision_function(task.test.bags)
+    assert_array_equal(whole.decision_function(task.test.bags), expected)

@@ -1,12 +1,14 @@
 """What the deep models promise beyond the estimator contract."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from torch import nn
 
-from stablemil import Bags, StableMIL, load
+from stablemil import Bags, StableMIL, WeakSignalWarning, load
 from stablemil.deep import (
     MIVAE,
     AttentionMIL,
@@ -188,3 +190,17 @@ def test_values_that_overflow_the_network_are_named(task):
     model = MiNet(epochs=1).fit(task.train.bags, task.train.y)
     with pytest.raises(ValueError, match="Bag 1 has values so large"):
         model.predict([np.zeros((2, 3)), np.full((2, 3), 1e200)])
+
+
+def test_a_network_that_learned_nothing_says_so(task):
+    bags, y = task.train.bags, task.train.y
+    with warnings.catch_warnings(action="error"):
+        MiNet(epochs=20, random_state=0).fit(bags, y)
+    with pytest.warns(WeakSignalWarning, match="has learned little"):
+        MiNet(epochs=20, random_state=0).fit([np.ones((3, 2))] * len(y), y)
+
+
+def test_latents_keep_what_travels_with_the_bags(task):
+    bags = Bags(task.train.bags, sites=task.train.sites)
+    latents = CausalMIL(epochs=1, latent_size=5).fit(bags, task.train.y).transform(bags)
+    assert latents.n_features == 5 and latents.sites.tolist() == bags.sites.tolist()

@@ -6,12 +6,15 @@ import numpy as np
 import pandas as pd
 import pytest
 import sklearn
+import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.model_selection import StratifiedKFold, cross_val_score
 
 from stablemil import Bags, SiteWarning, StableMIL, WeakSignalWarning, instance_effects
 from stablemil.data import CLASSIC_SETS, background_shift, load_classic, stain_shift, toy_task
 from stablemil.data.toy import toy_instances
+from stablemil.stable.contest import Matching, contest
+from stablemil.stable.crossfit import Folds
 
 
 def clouds(distance, n_features=20):
@@ -190,3 +193,12 @@ def test_a_stain_that_the_model_removes_is_still_shown_as_background():
     stained = task.test.sites[task.test.bags.owners] == 1
     assert model.score(task.test.bags, task.test.y) > 0.85
     assert (evidence.association[ordinary & stained] > 1 / 3).mean() > 0.8
+
+
+def test_of_two_scores_without_a_rival_the_wider_margin_wins():
+    folds = Folds(np.full(8, 2), np.arange(8) < 4, np.random.RandomState(0))
+    witness = folds.in_positive & (torch.arange(16) % 2 == 0)
+    noise, cause = torch.where(witness, 1.0, 0.9), torch.where(witness, 1.0, 0.1)
+    matching = Matching(torch.ones(8), torch.zeros(16, 1))
+    verdicts = contest(torch.stack([noise, cause], 1), folds, matching)
+    assert float(verdicts[0] - verdicts[1]) == pytest.approx((0.9 - 0.1) / 2)

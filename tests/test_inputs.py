@@ -20,7 +20,14 @@ from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, MaxAbsScaler, OneHotEncoder, StandardScaler
 
-from stablemil import Bags, InstanceTransformer, LeakWarning, instance_effects, load
+from stablemil import (
+    Bags,
+    InstanceTransformer,
+    LeakWarning,
+    PositiveClassWarning,
+    instance_effects,
+    load,
+)
 from stablemil.baselines import MIKI, MiSVM
 from stablemil.core import streaming
 from stablemil.core.causeless import find_causeless
@@ -298,3 +305,22 @@ def test_diagnosis_covers_sites_sizes_and_patients(tmp_path):
     assert "100% of the bags from site 'squamous' have the label 'squamous'" in sites
     assert "for 1 of the 47 patients" in patients and diagnose(slides) == [patients]
     assert "one class" in diagnose(X, [1] * 48)[0]
+
+
+def test_a_guess_of_the_positive_class_has_its_own_warning():
+    for labels in (Y, np.where(SICK, "cancer", "normal")):
+        with pytest.warns(PositiveClassWarning):
+            MiSVM().fit(X, labels)
+
+
+def test_what_each_class_learned_is_pointed_to():
+    model = MiSVM(pos_label=TUMOURS).fit(X, Y)
+    with pytest.raises(AttributeError, match=r"for_class\(label\).n_iter_"):
+        _ = model.n_iter_
+    with pytest.raises(AttributeError, match=r"no attribute 'n_steps_'$"):
+        _ = model.n_steps_
+
+
+def test_bags_that_were_not_unpacked_from_their_labels():
+    with pytest.raises(ValueError, match="not a pair of bags and labels"):
+        MiSVM().fit(X, SICK).predict((Bags(X), None))

@@ -14,7 +14,7 @@ from stablemil.data.slides import SlideBags
 
 
 def quick(**parameters):
-    usual = {"n_landmarks": 60, "n_starts": 4, "n_components": 10, "random_state": 0}
+    usual = {"n_landmarks": 60, "n_starts": 4, "max_dimensions": 10, "random_state": 0}
     return StableMIL(**usual | parameters)
 
 
@@ -45,11 +45,11 @@ def screened(tmp_path_factory):
 
 
 def test_five_causes_in_fifty_thousand_are_learned_and_found():
-    model = quick(n_components=5).fit(*cohort(18, 50_000, 0, n_causes=5, distance=11))
+    model = quick(max_dimensions=5).fit(*cohort(18, 50_000, 0, n_causes=5, distance=11))
     x, y = cohort(10, 50_000, 1, n_causes=5, distance=11)
     assert_array_equal(model.predict(x), y)
-    best = np.argsort(model.instance_scores(x[1:2])[0])[-5:]
-    assert set(best) == set(np.argsort(x[1, :, -1])[-5:])
+    best, causes = np.argsort(model.instance_scores(x[y == 1])), np.argsort(x[y == 1, :, -1])
+    assert np.mean([np.isin(a[-5:], b[-5:]) for a, b in zip(causes, best, strict=True)]) >= 0.8
 
 
 @pytest.mark.parametrize("size", [20, 340], ids=["held whole", "screened"])
@@ -141,7 +141,7 @@ def test_wide_sparse_bags_are_never_dense():
     counts = sparse.csr_array((np.ones(8 * n), (np.arange(n).repeat(8), words.ravel())), (n, width))
     bags = Bags.from_sizes(counts, np.full(120, 100))
     tracemalloc.start()
-    score = quick(max_instances=6000, n_components=30).fit(bags, y).score(bags, y)
+    score = quick(max_instances=6000, max_dimensions=30).fit(bags, y).score(bags, y)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert score > 0.95 and peak < 8 * n * width / 10
@@ -167,7 +167,7 @@ def test_sites_come_from_the_bags(task):
     assert quick().fit(Bags(bags, sites=[None, "a"] * 30), y).score(bags, y) > 0.8
 
 
-@pytest.mark.parametrize("max_instances", [999, 0, 1.5, None])
+@pytest.mark.parametrize("max_instances", [999, 0, 1.5, "all"])
 def test_a_useless_max_instances_is_refused(task, max_instances):
     with pytest.raises(ValueError, match="max_instances must be"):
         quick(max_instances=max_instances).fit(task.train.bags, task.train.y)

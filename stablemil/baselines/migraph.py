@@ -179,7 +179,7 @@ class MiGraph(_TreatedGraphClassifier):
         width: float = 0.5,
         C: float = 10.0,
         normalisation: Literal["unit", "paper"] = "unit",
-        max_instances: int = 100_000,
+        max_instances: int | None = 100_000,
         scale: Scale = "range",
         pos_label: Any = None,
         device: str = "auto",

@@ -72,7 +72,7 @@ def hide_own_prototypes(z: Array, rows: Array, columns: Array) -> None:
 class _KeyClassifier(PrototypeClassifier):
     n_concepts: int
     width: float
-    max_instances: int
+    max_instances: int | None
 
     def _choose_prototypes(
         self, bags: Bags, positive: Array, test: Bags | None, rng: RandomState
@@ -131,7 +131,7 @@ class MIKI(TransductiveClassifier, _KeyClassifier):
         n_concepts: int = 5,
         width: float = 0.5,
         C: float = 1.0,
-        max_instances: int = 100_000,
+        max_instances: int | None = 100_000,
         scale: Scale = "range",
         pos_label: Any = None,
         device: str = "auto",

@@ -19,7 +19,7 @@ from ..core.points import PointClassifier, stored, within_limit
 from ..core.scaling import Scale
 from ..core.segments import bag_maxima, top_rows
 from ..core.streaming import dense, even_rows, for_sklearn
-from ..core.validation import BagsLike, check_choice, check_positive
+from ..core.validation import BagsLike, check_choice, check_positive, instance_limit
 from ..data.bags import Array, Bags
 
 # %% ../../nbs/baselines/04_misvm.ipynb #cf07990b
@@ -156,7 +156,7 @@ class MiSVM(_TopInstanceClassifier):
         width: float = 0.5,
         C: float = 1.0,
         max_iter: int = 20,
-        max_instances: int | Literal["auto"] = "auto",
+        max_instances: int | Literal["auto"] | None = "auto",
         refit_intercept: bool = True,
         scale: Scale = "range",
         pos_label: Any = None,
@@ -174,7 +174,7 @@ class MiSVM(_TopInstanceClassifier):
         check_positive(max_iter=self.max_iter, whole=True)
         self._fit_scaling(bags, positive)
         usual = MAX_HELD_INSTANCES if bags.is_sparse else 20_000
-        limit = usual if self.max_instances == "auto" else self.max_instances
+        limit = instance_limit(usual if self.max_instances == "auto" else self.max_instances, bags)
         self.gamma_, few = self._gamma(bags, self.width), within_limit(bags, limit)
         f = self._alternate(self._points(few.matrix), few.sizes, positive)
         if few.n_instances < bags.n_instances:

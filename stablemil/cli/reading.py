@@ -20,7 +20,7 @@ from typing import Annotated, Any
 import typer
 
 from .console import say
-from ..data.files.request import Request, count
+from ..data.files.request import LAYOUTS, Request, count
 
 # %% ../../nbs/cli/01_reading.ipynb #c998f893
 def _flag(text: str, *names: str, **settings: Any) -> Any:
@@ -44,7 +44,7 @@ class Flags:
             metavar="NAME=ROLE",
         ),
     ] = None
-    layout: Annotated[str | None, _flag("A text table's layout, such as label-last.")] = None
+    layout: Annotated[str | None, _flag(f"A table's layout: {', '.join(LAYOUTS)}.")] = None
     sheet: Annotated[str | None, _flag("The sheet of a workbook.", metavar="NAME")] = None
     decimal: Annotated[str | None, _flag("The decimal mark: a dot or a comma.")] = None
     encoding: Annotated[str | None, _flag("The text encoding, such as cp1250.")] = None
@@ -111,6 +111,8 @@ def read(file: Path, flags: Flags, model: Any = None) -> Any:
     say(f"Reading {file}...")
     reading, warned = _read_for(model, file, options) if model else read_quietly(file, options)
     bags = reading.bags
+    if model and bags.feature_names and not hasattr(model, "feature_names_in_"):
+        reading.notes.append("The model's features had no names, so columns are taken in order.")
     sizes = f"{count(len(bags), 'bag')} with {count(bags.n_instances, 'instance')}"
     say(f"Read {sizes} of {count(bags.n_features, 'feature')}. Layout: {reading.layout}.")
     for line in [*(f"Note: {note}" for note in reading.notes), *(f"Warning: {w}" for w in warned)]:

@@ -39,7 +39,7 @@ def demo(
 # %% ../../nbs/cli/07_studies.ipynb #d734b1fd
 def reproduce(
     profile: Annotated[
-        str, typer.Option(help="smoke (a quick check), cpu (few repeats) or full (the paper's).")
+        str, typer.Option(help="smoke (a quick check), cpu (few repeats) or full (the papers').")
     ] = "smoke",
     study: Annotated[
         list[str] | None, typer.Option(help="Only this study, such as table2. May be repeated.")
@@ -55,7 +55,7 @@ def reproduce(
         Path, typer.Option(file_okay=False, help="Runs are stored in RESULTS/PROFILE/STUDY.tsv.")
     ] = Path("results"),
 ) -> None:
-    """Rerun the paper's experiments and ours. Runs that are stored already are kept."""
+    """Rerun the papers' experiments and ours. Runs that are stored already are kept."""
     if jobs == 0:
         raise typer.BadParameter("give at least 1, or -1 for one per core", param_hint="--jobs")
     typer.echo("Loading libraries...", err=True)

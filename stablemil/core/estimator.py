@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from inspect import getattr_static, isfunction
 from os import PathLike
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -22,6 +22,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from .leaks import warn_of_leaks
+from .ranges import usual_range
 from stablemil.core.several_classes import (
     WRAPPED,
     causal_classes,
@@ -34,6 +35,7 @@ from stablemil.core.validation import (
     check_classes,
     check_per_bag,
     check_seed,
+    class_codes,
     positive_class,
 )
 from ..data.bags import Array, Bags
@@ -58,6 +60,7 @@ class _Recording(BaseEstimator):
                 delattr(self, name)
             self.classes_ = classes
             self.instance_shape_, self.n_features_in_ = bags.instance_shape, bags.n_features
+            self.usual_range_ = usual_range(bags)
             if bags.feature_names is not None:
                 self.feature_names_in_ = np.fromiter(bags.feature_names, dtype=object)
             yield bags, labels
@@ -103,6 +106,16 @@ class _AnyClasses(_Recording):
         if label not in causal:
             raise ValueError(f"The classes with a cause are {causal}, not {label!r}.")
         return self.estimators_[causal.index(label)] if several else self
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            problem = f"{type(self).__name__!r} object has no attribute {name!r}"
+            if name.endswith("_") and any(
+                name in vars(m) for m in vars(self).get("estimators_", ())
+            ):
+                problem += f". Each class has its own: model.for_class(label).{name}"
+            raise AttributeError(problem)
 
     def _check(self, bags: BagsLike) -> Bags:
         check_is_fitted(self)
@@ -153,6 +166,14 @@ class BagClassifier(ClassifierMixin, _AnyClasses, ABC):
         if decisions.ndim == 1:
             return np.column_stack([expit(-decisions), expit(decisions)])
         return softmax(decisions * np.isin(self.classes_, self.pos_label_), axis=1)
+
+    def score(self, bags: BagsLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """The share of bags that are called as labelled. A label of no known class is an error."""
+        check_is_fitted(self)
+        labels = check_per_bag(y, bags := check_bags(bags, self), "label")
+        expected = self.classes_[class_codes(labels, bags.ids, self.classes_.tolist())]
+        weights = None if sample_weight is None else np.asarray(sample_weight)
+        return float(np.average(self.predict(bags) == expected, weights=weights))
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the fitted model to a file, which `stablemil.load` reads."""

@@ -16,7 +16,7 @@ from scipy import sparse
 from .kernels import Points, SparseRows, resolve_device, typical_squared_distance
 from .scaling import ScaledClassifier
 from .streaming import dense_pieces, gather, pieces, thinned
-from .validation import check_positive, warn_user
+from .validation import instance_limit, warn_user
 from ..data.bags import Array, Bags
 
 # %% ../../nbs/core/10_points.ipynb #c38087bc
@@ -88,10 +88,9 @@ def by_bag(x: Points, sizes: Array) -> Iterator[Points]:
     return (x[stop - size : stop] for size, stop in zip(sizes, np.cumsum(sizes), strict=True))
 
 # %% ../../nbs/core/10_points.ipynb #967d127d
-def within_limit(bags: Bags, max_instances: int) -> Bags:
+def within_limit(bags: Bags, max_instances: int | None) -> Bags:
     """The bags in memory, thinned with a warning if they hold more than `max_instances`."""
-    check_positive(max_instances=max_instances, whole=True)
-    few = thinned(bags, max_instances)
+    few = thinned(bags, instance_limit(max_instances, bags))
     if few.n_instances < bags.n_instances:
         warn_user(
             f"Fitting to {few.n_instances:,} of the {bags.n_instances:,} instances, at most "

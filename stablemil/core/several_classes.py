@@ -17,7 +17,13 @@ from sklearn.base import clone
 
 from .causeless import find_causeless
 from .leaks import LeakWarning
-from .validation import check_bags, check_classes, check_per_bag, warn_user
+from stablemil.core.validation import (
+    PositiveClassWarning,
+    check_bags,
+    check_classes,
+    check_per_bag,
+    warn_user,
+)
 from ..data.bags import Array, Bags
 
 # %% ../../nbs/core/05_several_classes.ipynb #819b92ae
@@ -32,7 +38,7 @@ def causal_classes(bags: Bags, labels: Array, pos_label: Any) -> list[Any]:
         if causeless is not None:
             assumed = f"{names[causeless]!r} bags hold no cause of their own"
         advice = f"Set pos_label to the classes that have one, here {causal}, to confirm or change"
-        warn_user(f"Assuming that {assumed}. {advice} this.")
+        warn_user(f"Assuming that {assumed}. {advice} this.", PositiveClassWarning)
         return causal
     given = np.ravel(np.array(pos_label, dtype=object)).tolist()
     causal = [name for name in names if name in given]
@@ -80,8 +86,6 @@ def _best_rows(parts: list[pd.DataFrame], classes: Array) -> pd.DataFrame:
 def _side_by_side(parts: list[Any], classes: Array) -> Any:
     if isinstance(parts[0], Bags):
         return parts[0].with_instances(np.hstack([part.matrix for part in parts]))
-    if isinstance(parts[0], list):
-        return [np.hstack(bag) for bag in zip(*parts, strict=True)]
     return np.hstack(parts)
 
 

@@ -17,7 +17,7 @@ from sklearn.base import BaseEstimator, TransformerMixin, clone
 from sklearn.utils.validation import check_is_fitted
 
 from .streaming import check_memory, even_rows, gather, pieces
-from .validation import check_per_bag, check_positive, match_columns
+from .validation import check_per_bag, instance_limit, match_columns
 from .wrappers import outline
 from ..data.bags import Array, Bags
 from ..data.stacking import align_columns
@@ -75,9 +75,7 @@ class InstanceTransformer(TransformerMixin, BaseEstimator, auto_wrap_output_keys
     def fit(self, bags: Any, y: ArrayLike | None = None) -> Self:
         """Fit a copy of the transformer to the instances of these bags."""
         layout, bags = outline(bags, strict=False)
-        limit = layout.n_instances if self.max_instances is None else self.max_instances
-        check_positive(max_instances=limit, whole=True)
-        rows, _ = even_rows(layout.sizes, limit)
+        rows, _ = even_rows(layout.sizes, instance_limit(self.max_instances, layout))
         if isinstance(bags, Bags):
             table, names = gather(bags, rows, "Set max_instances."), bags.feature_names
         else:

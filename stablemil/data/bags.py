@@ -167,9 +167,10 @@ class _Storage(_Detailed):
             _check_finite(self)
 
     def __repr__(self) -> str:
+        sizes = " to ".join(f"{n:,}" for n in sorted({self.sizes.min(), self.sizes.max()}))
         return (
-            f"{type(self).__name__}({len(self):,} bags of {self.sizes.min():,} to "
-            f"{self.sizes.max():,} instances, {self.n_instances:,} in all, "
+            f"{type(self).__name__}({len(self):,} bag{'s' * (len(self) > 1)} of {sizes} "
+            f"instance{'s' * (sizes != '1')}, {self.n_instances:,} in all, "
             f"{describe(self.instance_shape)}{', sparse' * self.is_sparse})"
         )
 

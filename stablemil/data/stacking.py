@@ -57,8 +57,11 @@ def as_list(bags: Any) -> tuple[list[Any], Iterable[Any] | None]:
     if isinstance(bags, str | dict | pd.DataFrame) or not np.iterable(bags):
         raise ValueError(
             f"Expected a list of arrays, one per bag, not {type(bags).__name__}. "
-            "For one long table, pass table.groupby(id_column)[feature_columns]."
+            "For a file or one long table, use bags, y = read_bags(source), "
+            "or pass table.groupby(id_column)[feature_columns]."
         )
+    if isinstance(bags, tuple) and len(bags) == 2 and hasattr(bags[0], "offsets"):
+        raise ValueError("Expected bags, not a pair of bags and labels. Write bags, y = ...")
     if sparse.issparse(bags):
         raise ValueError(
             "Expected one sparse matrix per bag. To cut one up, use Bags.from_sizes(matrix, sizes)."
@@ -98,7 +101,9 @@ def align_columns(bags: list[Any], ids: list[Any]) -> tuple[list[Any], tuple[Any
 # %% ../../nbs/data/01_stacking.ipynb #006de599
 def describe(shape: tuple[int, ...]) -> str:
     """The shape of an instance, in words."""
-    return f"{shape[0]} features" if len(shape) == 1 else f"instances of shape {shape}"
+    if len(shape) > 1:
+        return f"instances of shape {shape}"
+    return f"{shape[0]} feature{'s' * (shape[0] != 1)}"
 
 
 def stack(bags: list[Any], ids: list[Any]) -> tuple[Any, Array]:

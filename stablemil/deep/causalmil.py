@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..core.segments import Segments
 from ..core.validation import BagsLike, check_choice, check_positive
-from ..data.bags import Array
+from ..data.bags import Array, Bags
 from .batches import Batch
 from .estimator import check_weights
 from .max_pooling import MaxPooled, MaxPooledClassifier, logit_layer
@@ -167,10 +167,10 @@ class CausalMIL(_Objective):
             self._encoder(), self._decoder(self.latent_size), self, self.vote_weight_
         )
 
-    def transform(self, bags: BagsLike) -> list[Array]:
-        """For each bag, its instances' mean latents: (instances, latent_size)."""
+    def transform(self, bags: BagsLike) -> Bags:
+        """The same bags, with each instance's mean latents as its features."""
         bags = self._check(bags)
-        return bags.split(self._each(bags, self.network_.latents).cpu().numpy())
+        return bags.with_instances(self._each(bags, self.network_.latents).cpu().numpy())
 
     def reconstruct(self, bags: BagsLike) -> list[Array]:
         """Each bag as the decoder draws it from those latents, in the units of the input."""

@@ -17,8 +17,10 @@ from typing import Any, Literal
 
 import joblib
 import numpy as np
+import pandas as pd
 import torch
 from numpy.random import Generator
+from scipy.stats import entropy
 from sklearn.utils import check_random_state
 from torch import Tensor, nn
 
@@ -27,7 +29,13 @@ from ..core.kernels import resolve_device
 from ..core.scaling import Scale, fit_scaling
 from ..core.segments import Segments
 from ..core.streaming import bag_runs
-from ..core.validation import BagsLike, check_choice, check_positive, warn_user
+from stablemil.core.validation import (
+    BagsLike,
+    WeakSignalWarning,
+    check_choice,
+    check_positive,
+    warn_user,
+)
 from ..data.bags import Array, Bags
 from .augmentation import Augment, augmented, resolve_augment
 from .batches import Feed, row_budget
@@ -152,6 +160,17 @@ class _Parts(_Settings):
         return x.reshape(-1, *self.instance_shape_)
 
 # %% ../../nbs/deep/05_estimator.ipynb #48e6aed4
+def _warn_if_unlearned(losses: pd.Series, positive: Array) -> None:
+    loss = losses.get("classifier", losses["loss"])
+    guessing = entropy([positive.mean(), 1 - positive.mean()])
+    if loss > 0.9 * guessing:
+        warn_user(
+            f"The network has learned little: its loss on the training bags is {loss:.2f}, and "
+            f"guessing gives {guessing:.2f}. Try more epochs, more bags or another random_state.",
+            WeakSignalWarning,
+        )
+
+
 class _Trained(_Parts):
     _limit = 2**31  # the most instances of one bag in a step
 
@@ -201,6 +220,7 @@ class _Trained(_Parts):
             feed, file = self._feed(bags, positive), self._checkpoint_file(bags, positive, *others)
             self.history_ = train(self.network_, feed, schedule, seed, file, self.progress)
         self.best_epoch_ = int(self.history_.loss[::-1].idxmin())
+        _warn_if_unlearned(self.history_.loc[self.best_epoch_], positive)
 
 # %% ../../nbs/deep/05_estimator.ipynb #19d3d090
 _PerInstance = Callable[[Tensor], Tensor]

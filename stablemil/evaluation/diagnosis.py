@@ -11,7 +11,8 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.stats import rankdata
 
-from ..core.leaks import feature_name, find_leaks, find_site_leak
+from ..core.leaks import find_leaks, find_site_leak
+from ..core.ranges import feature_name
 from ..core.streaming import dense, pieces, thinned
 from ..core.survey import common_columns, sums_and_extremes
 from ..core.validation import BagsLike, check_bags, check_per_bag

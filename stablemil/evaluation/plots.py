@@ -39,7 +39,7 @@ def _dots(runs: pd.DataFrame, metric: str, row: str, ax: Axes | None) -> Axes:
     height = 1 + max(n_rows * (0.2 + 0.1 * n_methods), 0.22 * n_methods)
     ax, dodge = _axes(ax, height), n_methods > 1
     shared = {"x": metric, "y": row, "hue": "method", "orient": "h", "ax": ax}
-    sns.stripplot(runs, dodge=dodge, jitter=False, size=3.5, alpha=0.3, legend=False, **shared)
+    sns.stripplot(runs, dodge=dodge, jitter=False, size=4.5, alpha=0.45, legend=False, **shared)
     sns.pointplot(
         runs,
         dodge=0.8 - 0.8 / n_methods if dodge else False,  # the offsets of the strips

@@ -19,6 +19,7 @@ from numpy.typing import ArrayLike
 from PIL import Image
 
 import stablemil
+from ..core.ranges import find_strays
 from ..core.validation import BagsLike, check_bags, check_positive
 from ..data.bags import Array, Bags
 from ..data.files.writing import atomic
@@ -215,7 +216,9 @@ def _views(found: Findings) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]
 
 # %% ../../nbs/evaluation/06_report.ipynb #bb5e53d1
 def _cautions(found: Findings) -> Iterator[str]:
-    """A reader of the report never saw the warnings of the fit."""
+    """A reader of the report never saw the warnings."""
+    if strays := find_strays(found.bags, getattr(found.model, "usual_range_", None)):
+        yield strays
     for concept in found.concepts:
         name, model = _class_name(concept.name), found.model.for_class(concept.name)
         if getattr(model, "trust_", 1) < 0.3:

@@ -32,8 +32,8 @@ def with_mean(table: pd.DataFrame) -> pd.DataFrame:
 
 def beside_published(runs: pd.DataFrame, table: str) -> pd.DataFrame:
     """Every method on every task: our accuracy in percent, then the paper's."""
-    ours = with_mean(percent(runs, "task"))
-    theirs = with_mean(printed(table)).reindex(ours.index)
+    ours = with_mean(tasks := percent(runs, "task"))
+    theirs = with_mean(printed(table)[tasks.columns]).reindex(ours.index)
     joined = pd.concat({"ours": ours, "published": theirs}, axis=1).swaplevel(axis=1)
     return by_method(joined[list(ours.columns)])
 

@@ -7,17 +7,20 @@ __all__ = ['seconds_per_image', 'forecast']
 
 # %% ../../nbs/experiments/16_forecast.ipynb #2525ab45
 import time
+import warnings
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import torch
 
+from ..core.validation import WeakSignalWarning
 from ..deep import AttentionMIL, CausalMIL
 from .catalogue import STUDIES
-from .image_studies import IMAGE_STUDIES, PAPER
+from .image_studies import ATTENTION, IMAGE_STUDIES, KERNEL, MIVAE, PAPER
 from .records import read_results
-from .runner import Method, Trial
+from .runner import Method, Trial, one_thread
 
 # %% ../../nbs/experiments/16_forecast.ipynb #aa52f95b
 @cache
@@ -29,17 +32,20 @@ def seconds_per_image(published_network: bool) -> float:
         np.random.default_rng(0).random((n_bags, 30, 28, 28), np.float32),
         np.arange(n_bags) % 2,
     )
-    model.set_params(epochs=1, progress=False).fit(bags, y)  # the first fit also starts torch up
-    start = time.perf_counter()
-    model.set_params(epochs=2).fit(bags, y)
-    return (time.perf_counter() - start) / (2 * 30 * n_bags)
+    with one_thread(), warnings.catch_warnings(action="ignore", category=WeakSignalWarning):
+        model.set_params(epochs=1, progress=False).fit(bags, y)  # this also starts torch up
+        clock = time.perf_counter if torch.cuda.is_available() else time.process_time
+        start = clock()
+        model.set_params(epochs=2).fit(bags, y)
+        return (clock() - start) / (2 * 30 * n_bags)
 
 
 def _image_seconds(trial: Trial, method: Method) -> float:
     size = 180 if trial.task == "colon" else trial.settings.get("bag_size", 10)
     default = CausalMIL.from_paper() if method.name == PAPER else CausalMIL()
     images = method.settings["n_train"] * size * (method.settings["epochs"] or default.epochs)
-    return images * seconds_per_image(method.name == PAPER)
+    share = 1 if method.name in (PAPER, ATTENTION, KERNEL, MIVAE) else 1 / 3  # what screening keeps
+    return share * images * seconds_per_image(method.name == PAPER)
 
 # %% ../../nbs/experiments/16_forecast.ipynb #35facb36
 def forecast(profile: str, measured: str | Path) -> pd.DataFrame:

@@ -7,6 +7,7 @@ __all__ = ['CAUSAL', 'OBJECTIVE', 'PAPER', 'MINET', 'ATTENTION', 'KERNEL', 'MIVA
            'IMAGE_STUDIES', 'Size', 'image_pools', 'ImageStudy']
 
 # %% ../../nbs/experiments/11_image_studies.ipynb #cd7b053a
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ import numpy as np
 from sklearn.metrics import average_precision_score
 from sklearn.model_selection import KFold
 
+from ..core.validation import WeakSignalWarning
 from ..data.bags import Array, Bags
 from ..data.colon import load_colon_cancer
 from ..data.folder import MissingDataError
@@ -145,7 +147,8 @@ def _measure(name: str, network: str, size: Size, data: _Data, seed: int) -> dic
         options["screen"] = False  # here its threshold is judged, which screening would move
     model = _model(name, network, progress=False, random_state=seed, **options)
     y, truth = _labels(data.train)
-    model.fit(data.train, y, *([data.train.split(truth)] if name == SUPERVISED else []))
+    with warnings.catch_warnings(action="ignore", category=WeakSignalWarning):  # the score says it
+        model.fit(data.train, y, *([data.train.split(truth)] if name == SUPERVISED else []))
     metrics = _score(name, model, data.test)
     if data.unshifted is not None:
         unshifted = _score(name, model, data.unshifted)

@@ -23,12 +23,12 @@ from ..baselines.miles import MILES
 from ..baselines.miles_plus import MILESPlus
 from ..baselines.misvm import MiSVM
 from ..core.leaks import SiteWarning
+from ..core.validation import WeakSignalWarning
 from ..data.bags import Array, Bags
 from ..data.shifts import Task
 from ..evaluation.metrics import evaluate_fitted
 from .ceiling import Ceiling
 from .runner import Method
-from ..stable.audit import WeakSignalWarning
 from ..stable.default import StableMIL
 
 # %% ../../nbs/experiments/03_methods.ipynb #82099b53

@@ -7,6 +7,7 @@ __all__ = ['marked', 'provenance', 'by_method', 'rounded', 'percent', 'gaps']
 
 # %% ../../nbs/experiments/07_tables.ipynb #d9b55578
 from collections.abc import Sequence
+from typing import Any
 
 import pandas as pd
 
@@ -51,8 +52,12 @@ def by_method(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def rounded(table: pd.DataFrame, digits: int = 1) -> pd.DataFrame:
-    """`table` for showing: rounded, with blanks where there is no figure."""
-    return table.round(digits).astype(object).where(table.notna(), "")
+    """`table` as text for showing, with blanks where there is no figure."""
+
+    def text(value: Any) -> Any:
+        return f"{value:z.{digits}f}" if isinstance(value, float) else value
+
+    return table.map(text).where(table.notna(), "")
 
 
 def percent(runs: pd.DataFrame, by: str | Sequence[str], metric: str = "accuracy") -> pd.DataFrame:

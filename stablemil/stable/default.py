@@ -100,7 +100,7 @@ class StableMIL(_Explaining):
       of look-alikes that are mostly cause, and does not resist them. "auto" chooses; see `causes_`.
     - `n_starts`: how many concepts are grown.
     - `n_landmarks`: the size of the kernel model. Time grows with its square.
-    - `n_components`: wider instances are reduced to this many principal components.
+    - `max_dimensions`: wider instances are reduced to this many principal components.
     - `max_instances`: the most instances that a fit holds. More are screened; see `screened_`.
     - `scale`: how features are scaled: "range", "standard" or None.
     - `pos_label`: the class whose bags hold a cause; by default the last in sorted order. With
@@ -115,15 +115,15 @@ class StableMIL(_Explaining):
         causes: Literal["auto", "few", "many"] = "auto",
         n_starts: int = 24,
         n_landmarks: int = 500,
-        n_components: int = 100,
-        max_instances: int = 40_000,
+        max_dimensions: int = 100,
+        max_instances: int | None = 40_000,
         scale: Scale = "range",
         pos_label: Any = None,
         device: str = "auto",
         random_state: int | None = None,
     ) -> None:
         self.causes, self.n_starts, self.n_landmarks = causes, n_starts, n_landmarks
-        self.n_components, self.max_instances, self.scale = n_components, max_instances, scale
+        self.max_dimensions, self.max_instances, self.scale = max_dimensions, max_instances, scale
         self.pos_label, self.device, self.random_state = pos_label, device, random_state
 
     @staticmethod

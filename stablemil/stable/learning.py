@@ -19,9 +19,9 @@ from sklearn.utils import check_random_state
 from torch import Tensor
 
 from ..core.kernels import resolve_device
+from ..core.ranges import OutlierWarning
 from ..core.scaling import ScaledClassifier
-from ..core.survey import OutlierWarning
-from ..core.validation import check_choice, check_positive
+from ..core.validation import check_choice, check_positive, instance_limit
 from ..data.bags import Array, Bags
 from .audit import trust
 from .contest import propensity
@@ -101,10 +101,10 @@ def _association(z: Tensor, folds: Folds, causes: Tensor, count: int) -> tuple[A
 
 
 def _embed(
-    work: WorkingSet, scaling: Projection, n_components: int, rng: RandomState
+    work: WorkingSet, scaling: Projection, max_dimensions: int, rng: RandomState
 ) -> tuple[Projection, Tensor]:
     """A projection under which the working set has a mean square of one, and its z."""
-    axes = principal_axes(work.bags, work.rows, scaling, n_components, rng)
+    axes = principal_axes(work.bags, work.rows, scaling, max_dimensions, rng)
     z = project_rows(work.bags, work.rows, replace(scaling, axes=axes))
     size = float(z.square().sum(1).mean().sqrt().clamp(min=1e-30))
     return replace(scaling, axes=axes / size), z / size
@@ -121,7 +121,7 @@ class Outcome:
 
 # %% ../../nbs/stable/16_learning.ipynb #66fbd86e
 class _Round(_Steps):
-    n_components: int
+    max_dimensions: int
 
     def _scaling(self) -> Projection:
         return Projection(self.centre_, self.factor_, self.device)
@@ -130,7 +130,7 @@ class _Round(_Steps):
         self, work: WorkingSet, positive: Array, sites: Array | None, causes: str, rng: RandomState
     ) -> Outcome:
         folds = Folds(work.sizes(work.rows), positive, rng, resolve_device(self.device))
-        projection, z = _embed(work, self._scaling(), self.n_components, rng)
+        projection, z = _embed(work, self._scaling(), self.max_dimensions, rng)
         seen = arrange(work, z, folds, None if work.means is None else projection(work.means))
         typical = seen.typical_z, seen.typical_folds, None if sites is None else sites[folds.order]
         e, recipe, views = self._propensity(*typical), self._recipe(), self._views(*typical)
@@ -200,7 +200,7 @@ class _Rounds(_ScannedRound):
     def _hunt(self, job: Job, bags: Bags, means: Array, rng: RandomState) -> Scanned:
         """Look for few causes. `bags` are the chosen ones."""
         (positive, sites), keep = job.known(), job.share // 5
-        novelty = learn_novelty(bags, positive, self._scaling(), self.n_components, rng)
+        novelty = learn_novelty(bags, positive, self._scaling(), self.max_dimensions, rng)
         work = draw_working_set(bags, job.share, 2 * keep, means, rng)
         work = work.plus(scan(novelty, bags, self.device, keep)[1])
         field = self._round(work, positive, sites, "few", rng).field
@@ -234,21 +234,22 @@ class _Screening(_Rounds):
 
 # %% ../../nbs/stable/16_learning.ipynb #b3a4a3f5
 class _Calibrated(_Screening):
-    max_instances: int
+    max_instances: int | None
     random_state: int | None
 
     def _fit(self, bags: Bags, positive: Array, sites: Array | None = None) -> None:
         check_choice("causes", self.causes, ("auto", "few", "many"))
         check_positive(n_starts=self.n_starts, n_landmarks=self.n_landmarks, whole=True)
-        check_positive(n_components=self.n_components, max_instances=self.max_instances, whole=True)
-        if self.max_instances < 1000:
+        check_positive(max_dimensions=self.max_dimensions, whole=True)
+        limit = instance_limit(self.max_instances, bags)
+        if self.max_instances is not None and limit < 1000:
             raise ValueError(f"max_instances must be at least 1000, not {self.max_instances}.")
         self._fit_scaling(bags, positive)
         rng = check_random_state(self.random_state)
-        self.screened_ = bool(bags.n_instances > self.max_instances)
+        self.screened_ = bool(bags.n_instances > limit)
         if self.screened_:
-            chosen = bags_that_fit(bags.sizes, positive, self.max_instances, rng)
-            share = quota(bags.sizes[chosen], self.max_instances)
+            chosen = bags_that_fit(bags.sizes, positive, limit, rng)
+            share = quota(bags.sizes[chosen], limit)
             last = self._screen(Job(bags, positive, sites, chosen, share), rng)
             order, judges, held = np.arange(len(bags)), last.judges, last.held
         else:

@@ -7,10 +7,11 @@ import inspect
 import json
 from importlib import import_module
 from pathlib import Path
+from typing import get_args
 
 import typer
 
-from stablemil import StableMIL
+from stablemil import Bags, read_bags
 from stablemil.cli import app
 
 FILE = Path(__file__).with_name("promised.json")
@@ -40,6 +41,11 @@ def members(kind):
     return sorted(name for name in names if not name.endswith(("_", "_request")))
 
 
+def reading_options():
+    (options,) = get_args(inspect.signature(read_bags).parameters["options"].annotation)
+    return options.__annotations__
+
+
 def current():
     found = {}
     for package in PACKAGES:
@@ -48,7 +54,9 @@ def current():
             found[f"{package}.{name}"] = parameters(value)
             for member in members(value) if inspect.isclass(value) else ():
                 found[f"{package}.{name}.{member}"] = parameters(getattr(value, member))
-    found["stablemil.StableMIL.from_paper()"] = parameters(type(StableMIL.from_paper()))
+    attributes = [name for name in vars(Bags([[[0]]])) if not name.startswith("_")]
+    found |= {f"stablemil.Bags.{name}": "" for name in attributes}
+    found |= {f"stablemil.data.files.read_file({name}=)": "" for name in reading_options()}
     for name, command in typer.main.get_command(app).commands.items():
         for option in command.params:
             found |= {f"stablemil {name} {flag}": "" for flag in option.opts if flag[0] == "-"}

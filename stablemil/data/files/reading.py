@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import numpy as np
 import pandas as pd
@@ -167,6 +167,7 @@ def _labelled(source: Path | pd.DataFrame, request: Request) -> tuple[Found, str
 def _finished(found: Found, request: Request) -> tuple[Bags, Array | None]:
     if unknown := [name for name in request.roles if name not in request.found]:
         raise FileError(f"There is no column {some(unknown)}.")
+    had_labels = "label" in found.per_bag
     for role in list(found.per_bag):
         if request.drop_incomplete and pd.isna(found.per_bag[role]).any():
             del found.per_bag[role]
@@ -179,13 +180,15 @@ def _finished(found: Found, request: Request) -> tuple[Bags, Array | None]:
         )
         kept, bags = kept[~missing], bags[~missing]
     done = {
-        role: complete(values[kept], role, lambda bag: found.where(kept[bag]))
+        role: complete(
+            values[kept], role, request.sources.get(role, role), lambda bag: found.where(kept[bag])
+        )
         for role, values in found.per_bag.items()
     }
     for role in ("patient", "site"):
         if (values := done.get(role)) is not None:
             setattr(bags, f"{role}s", values.astype(object))
-    if done.get("label") is None:
+    if done.get("label") is None and not (had_labels and request.drop_incomplete):
         request.notes.append("There are no labels.")
     return bags, done.get("label")
 
@@ -210,33 +213,35 @@ def fulfil(request: Request, source: FilePath | pd.DataFrame) -> Reading:
     return Reading(bags, y, name, request.notes, request.skipped)
 
 # %% ../../../nbs/data/files/18_reading.ipynb #d6e764ba
-def read_file(
-    source: FilePath | pd.DataFrame,
-    *,
-    labels: FilePath | pd.DataFrame | pd.Series | Mapping[Any, Any] | None = None,
-    bag_column: str | int | None = None,
-    label_column: str | int | None = None,
-    columns: Mapping[Any, str] | None = None,
-    layout: str | None = None,
-    sheet: str | None = None,
-    decimal: str | None = None,
-    encoding: str | None = None,
-    n_features: int | None = None,
-    skip_empty: bool = False,
-    skip_missing: bool = False,
-) -> Reading:
+class _Options(TypedDict, total=False):
+    labels: FilePath | pd.DataFrame | pd.Series | Mapping[Any, Any] | None
+    bag_column: str | int | None
+    label_column: str | int | None
+    columns: Mapping[Any, str] | None
+    layout: str | None
+    sheet: str | None
+    decimal: str | None
+    encoding: str | None
+    n_features: int | None
+    skip_empty: bool
+    skip_missing: bool
+
+
+def read_file(source: FilePath | pd.DataFrame, **options: Unpack[_Options]) -> Reading:
     """Read bags as `read_bags` does, and say how. See there for the options."""
+    if unknown := [name for name in options if name not in _Options.__annotations__]:
+        raise TypeError(f"There is no option {some(unknown)}. See help(read_bags).")
     if not isinstance(source, str | os.PathLike | pd.DataFrame):
         raise ValueError(f"Expected a path or a data frame, not {type(source).__name__}.")
-    if n_features is not None and not 0 < n_features <= MAX_FEATURES:
+    request = Request(**options)
+    if request.n_features is not None and not 0 < request.n_features <= MAX_FEATURES:
         raise ValueError(f"n_features must be between 1 and {MAX_FEATURES:,}.")
-    request = Request(labels, bag_column, label_column, columns, layout, sheet, decimal, encoding)
-    request.n_features = n_features
-    request.skip_empty, request.skip_missing = skip_empty, skip_missing
     return fulfil(request, source)
 
 # %% ../../../nbs/data/files/18_reading.ipynb #719380fe
-def read_bags(source: FilePath | pd.DataFrame, **options: Any) -> tuple[Bags, Array | None]:
+def read_bags(
+    source: FilePath | pd.DataFrame, **options: Unpack[_Options]
+) -> tuple[Bags, Array | Any]:
     """The bags in a file, a folder of slides or a data frame, and their labels or None.
 
     It reads tables (CSV, TSV, Parquet, xlsx), C4.5, ARFF, SVM-light, MATLAB and what `write_bags`

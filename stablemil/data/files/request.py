@@ -86,6 +86,7 @@ class Request:
     drop_incomplete: bool = False  # do without labels, patients or sites that some bags lack
     notes: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
+    sources: dict[str, str] = field(default_factory=dict)  # the column that last got each role
     found: set[str] = field(default_factory=set)  # the names in `roles` that some table has
 
     def __post_init__(self) -> None:

@@ -132,7 +132,9 @@ def with_presence_labels(rows: Rows, request: Request) -> Rows:
     return rows
 
 # %% ../../../nbs/data/files/04_rows.ipynb #942ef074
-def complete(values: Array | None, role: str, where: Callable[[int], str]) -> Array | None:
+def complete(
+    values: Array | None, role: str, column: str, where: Callable[[int], str]
+) -> Array | None:
     """`values` if every bag has one, and None if no bag has."""
     if values is None or (missing := pd.isna(values)).all():
         return None
@@ -140,7 +142,7 @@ def complete(values: Array | None, role: str, where: Callable[[int], str]) -> Ar
         others = f", like {count(missing.sum() - 1, 'other bag')}" if missing.sum() > 1 else ""
         advice = f"To leave out such bags, pass {option('skip_missing')}"
         if role != "label":
-            advice = f"Fill it in, or leave the column out, as in {role_option('ignore', role)}"
+            advice = f"Fill it in, or leave the column out, as in {role_option('ignore', column)}"
         raise FileError(f"{where(int(missing.argmax()))} has no {role}{others}. {advice}.")
     return narrowed(values)
 

@@ -194,6 +194,7 @@ def note_roles(table: Table, roles: Roles, request: Request, of: str = "") -> No
         if role == "ignore":
             request.notes.append(f"{column} is ignored.")
         elif role in ROLES:
+            request.sources[role] = name
             title = _TITLES.get(role, f"the {role.replace('_', ' ')}")
             request.notes.append(f"{column} is {title}.")
 
