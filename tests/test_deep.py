@@ -196,6 +196,7 @@ def test_a_network_that_learned_nothing_says_so(task):
     bags, y = task.train.bags, task.train.y
     with warnings.catch_warnings(action="error"):
         MiNet(epochs=20, random_state=0).fit(bags, y)
+        CausalMIL(epochs=1, classifier_weight=0).fit(bags, y)
     with pytest.warns(WeakSignalWarning, match="has learned little"):
         MiNet(epochs=20, random_state=0).fit([np.ones((3, 2))] * len(y), y)
 

@@ -220,7 +220,8 @@ class _Trained(_Parts):
             feed, file = self._feed(bags, positive), self._checkpoint_file(bags, positive, *others)
             self.history_ = train(self.network_, feed, schedule, seed, file, self.progress)
         self.best_epoch_ = int(self.history_.loss[::-1].idxmin())
-        _warn_if_unlearned(self.history_.loc[self.best_epoch_], positive)
+        if getattr(self, "classifier_weight", 1):  # with none, the labels are ignored
+            _warn_if_unlearned(self.history_.loc[self.best_epoch_], positive)
 
 # %% ../../nbs/deep/05_estimator.ipynb #19d3d090
 _PerInstance = Callable[[Tensor], Tensor]
