@@ -41,7 +41,8 @@ def _classes() -> dict[str, ast.ClassDef]:
 
 
 def _lineage(node: ast.ClassDef) -> list[ast.ClassDef]:
-    bases = [_classes()[name] for name in map(ast.unparse, node.bases) if name in _classes()]
+    names = map(ast.unparse, getattr(node, "declared_bases", node.bases))
+    bases = [_classes()[name] for name in names if name in _classes()]
     return [node, *(ancestor for base in bases for ancestor in _lineage(base))]
 
 
@@ -104,6 +105,7 @@ def _public(nodes: list[ast.stmt]) -> list[_Definition]:
 
 def _absorb(node: ast.ClassDef, private: dict[str, ast.ClassDef]) -> None:
     """Give a class the members and bases of its private bases, which have no entry of their own."""
+    vars(node).setdefault("declared_bases", node.bases)
     while base := next((base for base in node.bases if ast.unparse(base) in private), None):
         parent, own = private[ast.unparse(base)], {member.name for member in _public(node.body)}
         node.bases = [other for other in node.bases if other is not base] + parent.bases

@@ -195,7 +195,7 @@ def test_a_stain_that_the_model_removes_is_still_shown_as_background():
     assert (evidence.association[ordinary & stained] > 1 / 3).mean() > 0.8
 
 
-def test_of_two_scores_without_a_rival_the_wider_margin_wins():
+def test_of_two_scores_without_a_rival_the_clearer_wins():
     folds = Folds(np.full(8, 2), np.arange(8) < 4, np.random.RandomState(0))
     witness = folds.in_positive & (torch.arange(16) % 2 == 0)
     noise, cause = torch.where(witness, 1.0, 0.9), torch.where(witness, 1.0, 0.1)

@@ -1,5 +1,6 @@
 """What can be known of the docs site without Quarto, and the checker of the built one."""
 
+import inspect
 import json
 import re
 from collections import Counter
@@ -11,6 +12,8 @@ from markdown_it import MarkdownIt
 from nbdev.config import nbpath2html
 from nbdev.processors import FilterDefaults
 from site_checker import find_faults
+
+from stablemil import StableMIL, baselines, deep
 
 ROOT = Path(__file__).parents[1]
 NBS = ROOT / "nbs"
@@ -63,6 +66,20 @@ def test_every_notebook_becomes_a_page(monkeypatch):
         assert {"title", "description"} <= set(notebook.frontmatter_), path
         page = "\n".join(cell.source for cell in notebook.cells)
         assert not re.search(r"^#\| *(export|hide|default_exp)", page, re.MULTILINE), path
+
+
+@pytest.mark.parametrize(
+    "kind", [StableMIL, baselines.MICS, baselines.MIKI, deep.CausalMIL, deep.KernelAttentionMIL]
+)
+def test_a_page_shows_the_true_parameters_of_a_class(kind, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    source = Path(inspect.getfile(kind)).read_text(encoding="utf-8")
+    notebook = read_nb(NBS / re.search(r"nbs/(.*\.ipynb)", source)[1])
+    FilterDefaults()(notebook)
+    page = "\n".join(cell.source for cell in notebook.cells)
+    shown = re.search(rf"class {kind.__name__}\(\n    \*,\n(.*?)\n\)", page, re.DOTALL)[1]
+    defaults = dict(re.findall(r"(\w+): .* = (.*),", shown))
+    assert defaults == {name: repr(value) for name, value in kind().get_params().items()}
 
 
 GOOD = r"""<h2 id="limits">It costs $5 or $6</h2><a href="#limits">x</a><a href="./">x</a>
