@@ -111,17 +111,19 @@ def test_every_estimator_comes_back_exactly(name, n_classes, path):
     assert path.read_bytes() == first
 
 
-@pytest.mark.parametrize("name", sorted(make.MODELS))
+@pytest.mark.parametrize("name", sorted(path.stem for path in make.FOLDER.glob("*.stablemil")))
 def test_files_from_earlier_releases_predict_as_they_did(name):
     expected = json.loads((make.FOLDER / f"{name}.json").read_text())
     found = make.outputs(load(make.FOLDER / f"{name}.stablemil"), expected.pop("bags"))
-    assert found["predict"] == expected.pop("predict")
+    for words in expected.keys() & {"predict", "role"}:
+        assert found[words] == expected.pop(words)
     for output, values in expected.items():
         assert_allclose(found[output], values, rtol=1e-4, atol=1e-4, err_msg=output)
 
 
 def test_every_estimator_has_such_a_file():
-    assert ESTIMATORS.keys() <= make.MODELS.keys(), "add it to saving.HOMES and run make.py"
+    saved = {path.stem for path in make.FOLDER.glob("*.stablemil")}
+    assert ESTIMATORS.keys() | make.MODELS.keys() <= saved, "add it to saving.HOMES and run make.py"
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from stablemil import Bags
+from stablemil import Bags, instance_effects
 from stablemil.core.saving import HOMES, _class_named
 
 FOLDER = Path(__file__).parent
@@ -45,7 +45,9 @@ def outputs(model, bags):
         found["instance_scores"] = np.concatenate(model.instance_scores(bags))
     if hasattr(model, "explain"):
         table = model.explain(bags)
-        found |= {name: table[name] for name in ("effect", "association") if name in table}
+        found |= {name: table[name] for name in ("effect", "association", "role") if name in table}
+        if model.neg_label_ is not None:
+            found["instance_effects"] = instance_effects(model, Bags(bags), bags[::2], "decision")
     return {name: values.tolist() for name, values in found.items()}
 
 
