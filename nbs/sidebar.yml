@@ -147,6 +147,7 @@ website:
               - core/12_values.ipynb
               - core/14_wrappers.ipynb
               - core/15_transformer.ipynb
+              - core/17_trees.ipynb
           - section: Inside the readers
             contents:
               - data/files/00_writing.ipynb

@@ -81,6 +81,7 @@ HOMES = {
     "StableMIL": "stable.default",
     "Pooled": "stable.scanning",
     "PaperStableMIL": "stable.paper",
+    "Trees": "core.trees",
     **dict.fromkeys(["MiFV", "MILES", "MiSVM", "MiGraph"], "baselines"),
     **dict.fromkeys(["MILESPlus", "MICS", "MIKI"], "baselines"),
     **dict.fromkeys(["CausalMIL", "MiNet", "AttentionMIL", "KernelAttentionMIL", "MIVAE"], "deep"),
