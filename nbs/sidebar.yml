@@ -43,6 +43,8 @@ website:
           - section: Baselines
             contents:
               - baselines/index.ipynb
+              - baselines/10_mean_logistic.ipynb
+              - baselines/11_summary_forest.ipynb
               - baselines/01_mifv.ipynb
               - baselines/02_sparse_fisher.ipynb
               - baselines/03_miles.ipynb

@@ -42,6 +42,7 @@ class Terms:
 TERMS = {
     "BagClassifier": Terms(),
     "MiFV": Terms({"n_components": 1}),
+    "SummaryForest": Terms({"n_trees": 50}),
     "StableMIL": Terms({"n_starts": 4, "n_landmarks": 60}, 1e-5),
     "DeepClassifier": Terms({"epochs": 12, "precision": "float32"}, 1e-4),
 }

@@ -129,13 +129,14 @@ def _compare(
     return done
 
 # %% ../../nbs/cli/05_comparing.ipynb #7beb5ff6
+_USUAL = ("StableMIL", "MeanLogistic", "SummaryForest", "MILES", "MiFV")
 Methods = Annotated[
     list[str] | None,
     typer.Option(
         "--method",
         "-m",
         metavar="NAME",
-        help=f"May be repeated. By default StableMIL, MILES and MiFV. Any of {METHOD_NAMES}.",
+        help=f"May be repeated. By default {', '.join(_USUAL)}. Any of {METHOD_NAMES}.",
     ),
 ]
 Splits = Annotated[
@@ -167,7 +168,7 @@ def evaluate(
     A patient's bags stay together. If the file names sites, each is also left out in turn.
     """
     path = table_path(output, [file, flags.labels])
-    names = [name for given in methods or ["StableMIL,MILES,MiFV"] for name in given.split(",")]
+    names = [name for given in methods or _USUAL for name in given.split(",")]
     models, reading = make_models(names, settings, seed, device), read_labelled(file, flags)
     set_pos_label(models, pos_label, reading.y)
     import pandas as pd

@@ -20,12 +20,13 @@ import typer
 from .reading import match_label
 
 # %% ../../nbs/cli/02_methods.ipynb #04d0088f
+_SIMPLE = ("MeanLogistic", "SummaryForest")
 _BASELINES = ("MiSVM", "MILES", "MiGraph", "MiFV", "MILESPlus", "MICS", "MIKI")
 _DEEP = ("CausalMIL", "MiNet", "AttentionMIL", "KernelAttentionMIL", "MIVAE")
 METHODS = {
     "StableMIL": ("stablemil", "StableMIL"),
     "StableMIL-paper": ("stablemil", "StableMIL.from_paper"),
-    **{name: ("stablemil.baselines", name) for name in _BASELINES},
+    **{name: ("stablemil.baselines", name) for name in (*_SIMPLE, *_BASELINES)},
     **{name: ("stablemil.deep", name) for name in _DEEP},
     "CausalMIL-paper": ("stablemil.deep", "CausalMIL.from_paper"),
 }

@@ -84,6 +84,7 @@ HOMES = {
     "Trees": "core.trees",
     **dict.fromkeys(["MiFV", "MILES", "MiSVM", "MiGraph"], "baselines"),
     **dict.fromkeys(["MILESPlus", "MICS", "MIKI"], "baselines"),
+    **dict.fromkeys(["MeanLogistic", "SummaryForest"], "baselines"),
     **dict.fromkeys(["CausalMIL", "MiNet", "AttentionMIL", "KernelAttentionMIL", "MIVAE"], "deep"),
 }
 

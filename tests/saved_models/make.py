@@ -16,7 +16,7 @@ from stablemil.core.saving import HOMES, _class_named
 FOLDER = Path(__file__).parent
 MODELS = {name: (name, 2) for name in HOMES if hasattr(_class_named(name), "fit")}
 MODELS["StableMIL-3-classes"] = ("StableMIL", 3)
-SMALL = {"n_starts": 3, "n_landmarks": 20, "epochs": 2, "random_state": 0}
+SMALL = {"n_starts": 3, "n_landmarks": 20, "n_trees": 10, "epochs": 2, "random_state": 0}
 
 
 def training_bags(n_classes):
