@@ -8,8 +8,9 @@ from setuptools import setup
 parser = ConfigParser()
 parser.read_string(Path(__file__).with_name("settings.ini").read_text(encoding="utf-8"))
 settings = parser["DEFAULT"]
-extras = {name: settings[f"{name}_requirements"].split() for name in ("dask", "bench", "dev")}
-extras["dev"] += extras["dask"]
+names = ("cohorts", "dask", "bench", "dev")
+extras = {name: settings[f"{name}_requirements"].split() for name in names}
+extras["dev"] += extras["cohorts"] + extras["dask"]
 
 setup(
     install_requires=settings["requirements"].split(),

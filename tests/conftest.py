@@ -20,6 +20,9 @@ REAL_FILES = (
     "colon_cancer/ColonCancer_img001-050.tar.xz",
     "colon_cancer/ColonCancer_img051-100.tar.xz",
     "newsgroups/20news-bydate.tar.gz",
+    "cohorts/sources/mitdb.tar.xz",
+    "cohorts/sources/hja_birdsong_features.txt.gz",
+    "native/Kidney_IgAN_G.h5ad",
 )
 
 

@@ -49,7 +49,7 @@ def imported(source):
 def test_every_import_is_required(wheel):
     (metadata,) = (text for name, text in wheel.items() if name.endswith("/METADATA"))
     lines = email.message_from_bytes(metadata).get_all("Requires-Dist")
-    for_users = [line for line in lines if "extra ==" not in line or 'extra == "dask"' in line]
+    for_users = [line for line in lines if not re.search('extra == "(dev|bench)"', line)]
     required = {re.match(r"[\w-]+", line)[0].lower() for line in for_users}
     required |= {"distributed"}  # comes with dask[distributed]
     assert not required & {"nbdev", "fastcore"}

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from stablemil.data.bags import Bags as Bags
     from stablemil.data.classic import CLASSIC_SETS as CLASSIC_SETS
     from stablemil.data.classic import load_classic as load_classic
+    from stablemil.data.cohorts import COHORTS as COHORTS
+    from stablemil.data.cohorts import load_cohort as load_cohort
     from stablemil.data.colon import load_colon_cancer as load_colon_cancer
     from stablemil.data.colon import load_colon_tissue as load_colon_tissue
     from stablemil.data.folder import MissingDataError as MissingDataError
@@ -28,6 +30,8 @@ if TYPE_CHECKING:
     from stablemil.data.images import load_mnist as load_mnist
     from stablemil.data.newsgroups import load_newsgroups as load_newsgroups
     from stablemil.data.newsgroups import topic_features as topic_features
+    from stablemil.data.scenarios import SCENARIOS as SCENARIOS
+    from stablemil.data.scenarios import cohort_scenario as cohort_scenario
     from stablemil.data.shifts import Sample as Sample
     from stablemil.data.shifts import Task as Task
     from stablemil.data.shifts import background_shift as background_shift
@@ -41,6 +45,7 @@ else:
         submod_attrs={
             "bags": ["Bags"],
             "classic": ["CLASSIC_SETS", "load_classic"],
+            "cohorts": ["COHORTS", "load_cohort"],
             "colon": ["load_colon_cancer", "load_colon_tissue"],
             "folder": ["MissingDataError"],
             "image_bags": ["coloured_bags", "witness_bags"],
@@ -53,6 +58,7 @@ else:
                 "load_mnist",
             ],
             "newsgroups": ["load_newsgroups", "topic_features"],
+            "scenarios": ["SCENARIOS", "cohort_scenario"],
             "shifts": ["Sample", "Task", "background_shift", "cause_mix_shift", "stain_shift"],
             "slides": ["SlideBags"],
             "toy": ["toy_task"],

@@ -23,7 +23,7 @@ class Sample:
     - `y`: for each bag, 1 if it holds a cause, else 0.
     - `instance_labels`: for each instance, whether it is a cause.
     - `instance_classes`: for each instance, its class in the source data.
-    - `sites`: for each bag, which of two settings it was drawn in, 0 or 1.
+    - `sites`: for each bag, the number of the setting that it was drawn in, from 0.
     """
 
     bags: Bags
