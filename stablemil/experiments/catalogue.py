@@ -13,6 +13,7 @@ from pathlib import Path
 import stablemil.experiments.studies as paper
 from ..data.folder import MissingDataError
 from .ablation import ABLATION
+from .cohort_studies import COHORT_SCENARIOS, REAL_COHORTS
 from .image_studies import IMAGE_STUDIES, ImageStudy
 from .robustness import ROBUSTNESS
 from .runner import Outcome, run_trials
@@ -20,6 +21,8 @@ from .sources import PROFILES, Study
 
 # %% ../../nbs/experiments/18_catalogue.ipynb #a1e6d577
 STUDIES: dict[str, Study | ImageStudy] = {
+    "cohorts": REAL_COHORTS,
+    "scenarios": COHORT_SCENARIOS,
     "table1": paper.TABLE1,
     "table3": paper.TABLE3,
     "table4": paper.TABLE4,
@@ -76,17 +79,20 @@ def reproduce(
     for name in trials:
         if methods and not set(methods) & set(offered[name]):
             continue
-        try:
-            STUDIES[name].load(profile)  # before `rerun` deletes rows that we could not replace
+        try:  # before `rerun` deletes rows that we could not replace
+            absent = STUDIES[name].load(profile) or {}
         except MissingDataError as error:
             print(f"Skipping {name}: {error}", file=sys.stderr)
             outcomes[name] = None
             continue
+        for task, why in absent.items():
+            print(f"Skipping {task} in {name}: {why}", file=sys.stderr)
         outcomes[name] = run_trials(
             trials[name],
             Path(results) / profile / f"{name}.tsv",
             profile=profile,
             methods=methods or None,
+            skip=absent,
             rerun=rerun,
             n_jobs=n_jobs,
             progress=progress,

@@ -66,10 +66,11 @@ def append_row(path: Path, row: Row) -> None:
         os.fsync(file.fileno())
 
 
-def forget_methods(path: Path, methods: Collection[str]) -> None:
-    """Delete the runs of these methods."""
+def forget_methods(path: Path, methods: Collection[str], spared: Collection[str] = ()) -> None:
+    """Delete the runs of these methods, except on the `spared` tasks."""
     with FileLock(path.with_suffix(".lock")):
-        kept = [row.values() for row in read_rows(path) if row["method"] not in methods]
+        rows = read_rows(path)
+        kept = [r.values() for r in rows if r["method"] not in methods or r["task"] in spared]
         draft = path.with_suffix(".draft")
         draft.write_bytes(b"".join(map(_line, [COLUMNS, *kept])))
         draft.replace(path)

@@ -175,6 +175,7 @@ def run_trials(
     *,
     profile: str = "",
     methods: Collection[str] | None = None,
+    skip: Collection[str] = (),
     rerun: bool = False,
     n_jobs: int = 1,
     progress: bool = True,
@@ -184,15 +185,17 @@ def run_trials(
     - `path`: the study's file. Its stem is the study's name.
     - `profile`: stored in each row.
     - `methods`: the names of the methods to run; by default all.
+    - `skip`: the names of tasks to leave alone. Their stored rows survive a `rerun`.
     - `rerun`: first delete those methods' rows. To resume a killed rerun, leave it out.
     - `n_jobs`: the number of worker processes, or -1 for one per core. Inside joblib's
       `parallel_config("dask")`, any value but 1 uses the cluster.
     - `progress`: whether to show a bar on standard error.
     """
+    trials = [trial for trial in trials if trial.task not in skip]
     path, plan, outcome = Path(path), _plan(trials, methods), Outcome()
     path.parent.mkdir(parents=True, exist_ok=True)
     if rerun and path.exists():
-        forget_methods(path, {method.name for _, runs in plan for _, method in runs})
+        forget_methods(path, {method.name for _, runs in plan for _, method in runs}, skip)
     stored, total = set(map(run_key, read_rows(path))), sum(len(runs) for _, runs in plan)
     plan = [(trial, [run for run in runs if run_key(run[0]) not in stored]) for trial, runs in plan]
     outcome.kept = total - sum(len(runs) for _, runs in plan)

@@ -77,11 +77,12 @@ class Study:
         seeds = range(1 if profile == "smoke" else self.repeats[profile])
         return [trial for seed in seeds for trial in self.trials_at(seed, profile == "smoke")]
 
-    def load(self, profile: str) -> None:
-        """Read what the study needs, or raise `MissingDataError`."""
+    def load(self, profile: str) -> dict[str, str]:
+        """Read what the study needs, or raise `MissingDataError`. Say which tasks to skip."""
         for source in self.needs:
             if source == "classic":
                 for name in CLASSIC_SETS:
                     load_classic(name)
             else:
                 instances(source, profile == "smoke")
+        return {}

@@ -21,6 +21,7 @@ from stablemil.experiments.methods import (
     ESTIMATORS,
     GRIDS,
     PAPER,
+    SIMPLE,
     Fold,
     fold_method,
     shift_method,
@@ -99,7 +100,7 @@ def _fold_trials(methods: Sequence[Method], seed: int, small: bool) -> Iterator[
             yield Trial(name, seed, build, methods, {"fold": number})
 
 
-_AT_DEFAULTS = [fold_method(name) for name in ESTIMATORS if name != CEILING]
+_AT_DEFAULTS = [fold_method(name) for name in ESTIMATORS | SIMPLE if name != CEILING]
 _TUNED = [fold_method(name, tuned=True) for name in GRIDS]
 TABLE4 = Study(partial(_fold_trials, _AT_DEFAULTS), {"cpu": 1, "full": 10}, ("classic",))
 TABLE4_TUNED = Study(partial(_fold_trials, _TUNED), {"cpu": 1, "full": 10}, ("classic",))

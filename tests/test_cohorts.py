@@ -1,0 +1,263 @@
+"""The real cohorts, the scenarios, and the two studies that use them."""
+
+import sys
+import tarfile
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+import wfdb
+from numpy.testing import assert_allclose, assert_array_equal
+
+from stablemil import Bags
+from stablemil.baselines import MeanLogistic
+from stablemil.data import (
+    COHORTS,
+    SCENARIOS,
+    MissingDataError,
+    cohort_scenario,
+    cohort_sources,
+    load_cohort,
+)
+from stablemil.data.folder import find_file
+from stablemil.experiments import cohort_studies, read_results, reproduce
+from stablemil.experiments.methods import Fold
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """An empty data folder, and an empty cache beside it."""
+    monkeypatch.setenv("STABLEMIL_DATA", str(tmp_path / "data"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    (tmp_path / "data/cohorts/sources").mkdir(parents=True)
+    return tmp_path / "data"
+
+
+@pytest.mark.parametrize("name", COHORTS)
+def test_an_absent_cohort_says_where_it_comes_from(name, folder):
+    with pytest.raises(MissingDataError, match="STABLEMIL_DATA") as caught:
+        load_cohort(name)
+    assert (COHORTS[name].address or "derived data with no public address") in str(caught.value)
+
+
+def write_record(folder, name, strips):
+    """A beat a second, and a strip for each string of symbols. A ventricular beat points down."""
+    beats = [(20 * i + j, symbol) for i, text in enumerate(strips) for j, symbol in enumerate(text)]
+    at, symbols = np.array([360 * t + 180 for t, _ in beats]), [symbol for _, symbol in beats]
+    signal = np.zeros((7200 * len(strips), 2))
+    signal[at, 1] = np.where(np.isin(symbols, ["V", "E"]), -5, 5)
+    signal[0, 0] = 1
+    leads = {"units": ["mV"] * 2, "sig_name": ["V5", "MLII"], "fmt": ["16"] * 2}
+    wfdb.wrsamp(name, 360, p_signal=signal, write_dir=str(folder), **leads)
+    wfdb.wrann(name, "atr", at, symbols, write_dir=str(folder))
+
+
+@pytest.fixture
+def records(folder, monkeypatch):
+    monkeypatch.setattr(cohort_sources, "N_RECORDS", 2)
+    monkeypatch.setattr(cohort_sources, "STRIP_SHARE", 1)
+    (home := folder / "cohorts/sources/mit-bih").mkdir()
+    write_record(home, "100", ["NNANN~", "NNVNF", "NNFNN", "NVN"])
+    write_record(home, "102", ["NNVNN"])
+    write_record(home, "202", ["LLLLLE"])
+    return home
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_ecg_strips_follow_their_rules_and_are_built_once(records, packed, monkeypatch):
+    if packed:
+        with tarfile.open(records.with_name("mitdb.tar.xz"), "w:xz", preset=0) as archive:
+            archive.add(records, "mitdb")
+        (records / "100.hea").unlink()
+    before = sorted(records.parent.rglob("*"))
+    for _ in ("built", "cached"):
+        bags, y = load_cohort("ecg")
+        assert (bags.ids.tolist(), y.tolist()) == (["100-0", "100-1", "202-0"], [0, 1, 1])
+        assert bags.patients.tolist() == bags.sites.tolist() == ["100", "100", "201"]
+        assert np.flatnonzero(bags.instance_labels).tolist() == [7, 15]
+        peaks = bags.instances[:, bags.feature_names.index("mv+0ms")]
+        assert_array_equal(np.sign(peaks.round()), np.where(bags.instance_labels, -1, 1))
+        monkeypatch.setitem(sys.modules, "wfdb", None)
+    assert sorted(records.parent.rglob("*")) == before
+
+
+def test_a_damaged_cache_is_rebuilt_and_a_missing_record_is_noticed(records, tmp_path):
+    load_cohort("ecg")
+    (kept,) = tmp_path.glob("cache/stablemil/ecg-*.npz")
+    kept.write_bytes(kept.read_bytes()[:500])
+    assert len(load_cohort("ecg")[0]) == 3
+    (records / "202.hea").unlink()
+    with pytest.raises(ValueError, match="Expected 2 unpaced records, but found 1"):
+        load_cohort("ecg")
+
+
+def test_without_the_extra_it_is_named_and_the_study_is_skipped(records, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wfdb", None)
+    with pytest.raises(ImportError, match=r"stablemil\[cohorts\]"):
+        load_cohort("ecg")
+    assert reproduce("cpu", ["cohorts"], results=tmp_path) == {"cohorts": None}
+
+
+def test_a_damaged_derived_file_is_named(folder):
+    path, x = folder / "cohorts/heart.npz", np.ones((3, 2))
+    for arrays in ({"x": x}, {"x": x, "bag": [1, 0, 1], "y": [0, 1]}, None):
+        np.savez(path, **arrays) if arrays else path.write_bytes(path.read_bytes()[:100])
+        with pytest.raises(ValueError, match=r"heart\.npz is not a whole cohort file"):
+            load_cohort("heart")
+
+
+def reference(name):
+    """The same cohort as it was first derived, by other code."""
+    try:
+        return np.load(find_file(f"cohorts/{name}.npz", "nowhere", download=False))
+    except MissingDataError:
+        pytest.skip(f"needs the derived cohorts/{name}.npz in STABLEMIL_DATA")
+
+
+@pytest.mark.parametrize("name", ["birds", "kidney", "malaria", "reviews", "heart"])
+def test_a_cohort_equals_its_derived_file(name, real_data):
+    with reference(name) as stored:
+        bags, y = load_cohort(name)
+        found = {"x": bags.instances, "bag": bags.owners, "y": y, "site": bags.sites}
+        for key, values in (
+            found | {"truth": bags.instance_labels, "group": bags.patients}
+        ).items():
+            assert_array_equal(values, stored.get(key), err_msg=key)
+    if bags.sites is not None:
+        assert cohort_studies.N_FOLDS[name] == min(4, len(set(bags.sites)))
+
+
+def test_the_first_colon_images_equal_their_derived_file(real_data):
+    with reference("colon") as stored:
+        try:
+            bags, y = cohort_sources.colon_tiles(5)
+        except MissingDataError as error:
+            pytest.skip(str(error))
+        as_text = bags.coords.astype(str)  # the file has each image's tiles in this order
+        rows = np.lexsort((as_text[:, 1], as_text[:, 0], bags.owners))
+        assert_allclose(bags.instances[rows], stored["x"][:320], atol=0.01)
+        assert_array_equal(bags.instance_labels[rows], stored["truth"][:320])
+        assert y.tolist() == stored["y"][:5].tolist() == [0, 0, 0, 0, 1]
+
+
+def test_an_absent_derived_cohort_is_skipped_alone_and_keeps_its_runs(folder, monkeypatch, capsys):
+    y, x = np.arange(24) % 2, np.random.default_rng(0).normal(size=(48, 2))
+    for name in ("ecg", "colon", "birds", "kidney"):
+        made = replace(COHORTS[name], build=lambda: (Bags.from_sizes(x, [2] * 24), y))
+        monkeypatch.setitem(COHORTS, name, made)
+    path = folder / "cohorts/heart.npz"
+    np.savez(path, x=x, bag=np.arange(48) // 2, y=y, site=np.arange(24) // 6)
+
+    def run():
+        options = {"results": folder, "rerun": True, "progress": False}
+        outcome = reproduce("cpu", ["cohorts"], ["MeanLogistic"], **options)["cohorts"]
+        assert not outcome.failures
+        return outcome.ran, set(read_results(folder / "cpu/cohorts.tsv").task)
+
+    present = {"ecg", "colon", "birds", "kidney", "heart"}
+    assert run() == (19, present)
+    path.unlink()
+    assert run() == (15, present)
+    assert "Skipping heart in cohorts" in capsys.readouterr().err
+
+
+def test_a_method_is_told_the_sites_and_patients_that_it_takes(monkeypatch):
+    told = []
+
+    class Spy(MeanLogistic):
+        def fit(self, bags, y, sites=None, groups=None):
+            told.extend([sites.tolist(), groups.tolist()])
+            return super().fit(bags, y)
+
+    monkeypatch.setitem(cohort_studies.CONTENDERS, "StableMIL", Spy)
+    bags, y = Bags(np.eye(4)[:, None], sites=list("aabb"), patients=list("pqrr")), np.arange(4) % 2
+    for method in cohort_studies.REAL_COHORTS.trials("cpu")[0].methods:
+        if method.name in ("StableMIL", "MeanLogistic"):
+            method.measure(Fold(bags, y, bags, y), 0)
+    assert told == [list("aabb"), list("pqrr")]
+
+
+X = np.random.default_rng(0).normal(size=(2000, 12))
+CLASSES = np.array(list("abcdefghij"))[np.arange(2000) % 10]
+
+
+@cache
+def scenario(name):
+    return cohort_scenario(X, CLASSES, name, "hbe", n_train=300, random_state=0)
+
+
+def counts(sample, names="hbe"):
+    return np.array([[np.sum(bag == name) for name in names] for bag in sample.instance_classes])
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_a_scenario_has_the_labels_and_sites_that_it_says(name):
+    task, has_sites = scenario(name), name in ("new-site", "batches")
+    for sample in (task.train, task.test, task.unshifted):
+        found = counts(sample)[:, : {"three-causes": 3, "both": 2}.get(name, 1)]
+        assert_array_equal([bag.sum() for bag in sample.instance_labels], found.sum(axis=1))
+        rule = found.all(axis=1) if name == "both" else found.any(axis=1)
+        if name in ("frequency", "batches"):
+            rule = found[:, 0] / sample.bags.sizes > 0.11
+        is_noisy = name == "wrong-labels" and sample is task.train
+        assert np.mean(rule != sample.y) == (0.1 if is_noisy else 0)
+        assert rule.mean() == 0.5
+        assert (sample.bags.sites is not None) == has_sites
+    if has_sites:
+        assert [task.train.y[task.train.sites == s].mean() for s in range(3)] == [0.85, 0.5, 0.15]
+        assert not set(task.train.bags.sites) & set(task.test.bags.sites)
+    else:
+        assert not set(task.train.bags.matrix[:, 0]) & set(task.test.bags.matrix[:, 0])
+
+
+def test_what_shifts_in_each_scenario():
+    def positives(name, value):
+        both = scenario(name).train, scenario(name).test
+        return np.array([value(sample)[sample.y == 1].mean(axis=0) for sample in both])
+
+    for name in ("lesion", "dense"):
+        assert_allclose(positives(name, lambda s: counts(s, "b") > 0), [[0.9], [0.1]], atol=0.07)
+    assert_allclose(positives("dense", lambda s: counts(s)[:, 0] / s.bags.sizes), 0.55, atol=0.03)
+    mix = positives("three-causes", lambda s: counts(s) > 0)
+    assert_allclose(mix, [[0.6, 0.3, 0.1], [0.1, 0.3, 0.6]], atol=0.1)
+    assert_allclose(positives("bag-size", lambda s: s.bags.sizes), [120, 40], atol=4)
+    both = scenario("both").train
+    assert_allclose((counts(both, "hb")[both.y == 0] > 0).mean(axis=0), 0.5, atol=0.1)
+
+
+def test_sites_have_offsets_in_a_few_directions_and_batches_a_class_of_their_own():
+    sample = scenario("new-site").test
+    means = np.array([bag.mean(axis=0) for bag in sample.bags])
+    spreads = np.linalg.svd(means, compute_uv=False)
+    assert spreads[7] > 2 * spreads[8]
+    within = np.mean([means[sample.sites == site].var(axis=0) for site in set(sample.sites)])
+    assert means.var(axis=0).mean() > 2 * within
+    sample = scenario("batches").train
+    commonest = counts(sample, "acdfgij").argmax(axis=1)
+    assert len({np.bincount(commonest[sample.sites == site]).argmax() for site in range(3)}) == 3
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_the_smallest_bags_hold_every_scenario_repeatably(name):
+    options = {"bag_size": (24, 24), "n_train": 50, "n_test": 50, "random_state": 1}
+    first, second = (cohort_scenario(X[:, :2], CLASSES, name, "abc", **options) for _ in range(2))
+    assert_array_equal(first.test.bags.instances, second.test.bags.instances)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"scenario": "stain"}, "Choose from lesion"),
+        ({"planted": "aab"}, "three different classes"),
+        ({"planted": "abz"}, "class 'z'"),
+        ({"classes": CLASSES[1:]}, "a class per row"),
+        ({"classes": np.resize(list("abc"), 2000)}, "fourth class"),
+        ({"bag_size": (10, 30)}, "from 24 up"),
+    ],
+)
+def test_a_bad_scenario_is_explained(change, message):
+    with pytest.raises(ValueError, match=message):
+        cohort_scenario(
+            **{"x": X, "classes": CLASSES, "scenario": "both", "planted": "abc"} | change
+        )
