@@ -74,6 +74,8 @@ website:
       - section: Results
         contents:
           - experiments/99_reproduce.ipynb
+          - experiments/21_cohort_results.ipynb
+          - experiments/22_scenario_results.ipynb
           - experiments/08_results.ipynb
           - experiments/09_robustness.ipynb
           - experiments/14_image_results.ipynb
@@ -85,6 +87,8 @@ website:
               - experiments/18_catalogue.ipynb
               - experiments/01_runner.ipynb
               - experiments/17_records.ipynb
+              - experiments/19_cohort_studies.ipynb
+              - experiments/20_cohort_tables.ipynb
               - experiments/02_ceiling.ipynb
               - experiments/03_methods.ipynb
               - experiments/04_sources.ipynb
@@ -119,6 +123,9 @@ website:
               - data/09_slide_files.ipynb
               - data/10_image_bags.ipynb
               - data/11_colon.ipynb
+              - data/13_cohorts.ipynb
+              - data/12_cohort_sources.ipynb
+              - data/14_scenarios.ipynb
           - section: Evaluation
             contents:
               - evaluation/index.ipynb

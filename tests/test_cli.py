@@ -244,6 +244,11 @@ def test_evaluate_keeps_patients_whole_and_leaves_sites_out(monkeypatch):
         assert "MICS *" in text
 
 
+def test_evaluate_shows_the_simple_learners_unasked():
+    done = run(f"evaluate cells.csv --by folds --folds 2 --pos-label cancer {QUICK} -o -")
+    assert {"StableMIL", "MeanLogistic", "SummaryForest"} <= set(table(done.stdout).method)
+
+
 def test_evaluate_judges_instance_scores_where_the_causes_are_marked():
     frame = cells()
     frame.assign(instance_label=(frame["size"] > 4) * 1).to_csv("marked.csv", index=False)
