@@ -37,8 +37,10 @@ PARTS = {
 }
 
 
-def slides(folder: Path, name: str) -> tuple[SlideBags, Array]:
-    sheet = write_slides(folder / name, Cohort().slides(*SETS[name]))
+def slides(folder: Path, name: str, share: float) -> tuple[SlideBags, Array]:
+    count, *rest = SETS[name]
+    folder = folder / f"{share:g}"
+    sheet = write_slides(folder / name, Cohort().slides(round(share * count), *rest))
     paths = [folder / name / f"{slide}.h5" for slide in sheet.slide_id]
     return SlideBags(paths), sheet.label.to_numpy()
 
@@ -49,23 +51,25 @@ def peak_megabytes() -> float:
 
 
 def floor_seconds(model: Any, bags: SlideBags) -> float:
-    """Reading each file as it is stored, and the model's three products in single precision."""
+    """Reading each file as it is stored, and each detector's three products in single precision."""
     import torch
 
-    landmarks, _, alpha = model.kernel_
-    axes, centres, weights = (
-        torch.tensor(values).float() for values in (model.projection_, landmarks, alpha.mean(1))
-    )
+    detectors = [detector.averaged() for detector in model.model_.rule.detectors]
+    products = [
+        [torch.tensor(v).float() for v in (d.view.axes, d.landmarks[:, :-1].T, d.alpha[..., 0])]
+        for d in detectors
+    ]
     x, start = torch.from_numpy(bags[0]), time.process_time()
     for path in bags.paths:
         with h5py.File(path) as file:
             file["features"][:]
         for block in x.split(1024):
-            block @ axes @ centres.T @ weights
+            for axes, centres, weights in products:
+                block @ axes @ centres @ weights
     return time.process_time() - start
 
 
-def measure(folder: Path, method: str, train: str, *tests: str) -> float:
+def measure(folder: Path, share: float, method: str, train: str, *tests: str) -> float:
     """Print one fit's figures, and return its seconds."""
     if method == "ABMIL":
         from attention import Attention
@@ -75,14 +79,14 @@ def measure(folder: Path, method: str, train: str, *tests: str) -> float:
         from stablemil import StableMIL
 
         model = StableMIL(device="cpu", random_state=0)
-    bags, y = slides(folder, train)
+    bags, y = slides(folder, train, share)
     idle, start = peak_megabytes(), time.process_time()
     model.fit(bags, y)
     seconds = time.process_time() - start
     print(f"{method} on {bags}")
     print(f"  fit: {seconds:.1f} s, peak {peak_megabytes():,.0f} MB ({idle:,.0f} before it)")
     for name in tests:
-        bags, y = slides(folder, name)
+        bags, y = slides(folder, name, share)
         start = time.process_time()
         decisions = model.decision_function(bags)
         taken = time.process_time() - start
@@ -99,6 +103,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--share", type=float, default=1, help="of the slides in each set")
     options = parser.parse_args()
     os.environ |= {f"{name}_NUM_THREADS": "1" for name in ("OMP", "MKL", "OPENBLAS")}
     seconds = {}
@@ -106,8 +111,10 @@ if __name__ == "__main__":
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
         for part in options.parts:
             for name in PARTS[part][1:]:
-                slides(options.folder, name)
-            seconds[part] = pool.submit(measure, options.folder, *PARTS[part]).result()
+                slides(options.folder, name, options.share)
+            seconds[part] = pool.submit(
+                measure, options.folder, options.share, *PARTS[part]
+            ).result()
     for slow, fast in (("peer", "ours"), ("ours", "tenth")):
         if slow in seconds and fast in seconds:
             print(f"{slow} / {fast}: {seconds[slow] / seconds[fast]:.1f} times the time")

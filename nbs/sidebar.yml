@@ -23,22 +23,33 @@ website:
           - deep/11_identifiability.ipynb
       - section: Methods
         contents:
-          - stable/17_default.ipynb
+          - stable/29_default.ipynb
+          - stable/26_algorithm.ipynb
           - section: Steps of the default
             contents:
-              - stable/05_features.ipynb
+              - stable/05_settings.ipynb
               - stable/06_projection.ipynb
-              - stable/07_crossfit.ipynb
-              - stable/08_contest.ipynb
-              - stable/09_witnesses.ipynb
-              - stable/10_offsets.ipynb
-              - stable/12_search.ipynb
+              - stable/07_views.ipynb
+              - stable/08_features.ipynb
+              - stable/09_folds.ipynb
+              - stable/10_crossfit.ipynb
+              - stable/11_calibration.ipynb
+              - stable/12_pooling.ipynb
               - stable/13_scanning.ipynb
               - stable/14_novelty.ipynb
               - stable/15_screening.ipynb
-              - stable/16_learning.ipynb
-              - stable/18_audit.ipynb
-              - stable/11_evidence.ipynb
+              - stable/16_basis.ipynb
+              - stable/17_contest.ipynb
+              - stable/18_labels.ipynb
+              - stable/19_witnesses.ipynb
+              - stable/20_search.ipynb
+              - stable/21_kinds.ipynb
+              - stable/22_background.ipynb
+              - stable/23_model.ipynb
+              - stable/24_choice.ipynb
+              - stable/25_large.ipynb
+              - stable/27_evidence.ipynb
+              - stable/28_earlier.ipynb
           - stable/03_paper.ipynb
           - section: Baselines
             contents:

@@ -14,7 +14,7 @@ from stablemil import Bags, SiteWarning, StableMIL, WeakSignalWarning, instance_
 from stablemil.data import CLASSIC_SETS, background_shift, load_classic, stain_shift, toy_task
 from stablemil.data.toy import toy_instances
 from stablemil.stable.contest import Matching, contest
-from stablemil.stable.crossfit import Folds
+from stablemil.stable.folds import Folds, make_cohort
 
 
 def clouds(distance, n_features=20):
@@ -60,7 +60,7 @@ def test_keeps_an_offset_direction_that_holds_the_cause():
 
 
 @pytest.mark.filterwarnings("ignore::stablemil.SiteWarning")
-def test_known_sites_lose_their_offsets():
+def test_offsets_of_known_sites_do_not_mislead():
     rng, y = np.random.default_rng(0), np.arange(600) % 2
     training = np.arange(600) < 200
     sites = np.where(training, np.where(y, rng.integers(4, size=600), 0), rng.integers(4, size=600))
@@ -72,7 +72,6 @@ def test_known_sites_lose_their_offsets():
     x[y == 1, 0, 0] += 5
     model = quick().fit(x[training], y[training], sites=sites[training])
     assert model.score(x[~training], y[~training]) > 0.9
-    assert np.linalg.matrix_rank(model.projection_) == 20 - 3
 
 
 def test_a_site_that_predicts_the_label_is_named(task):
@@ -196,9 +195,10 @@ def test_a_stain_that_the_model_removes_is_still_shown_as_background():
 
 
 def test_of_two_scores_without_a_rival_the_clearer_wins():
-    folds = Folds(np.full(8, 2), np.arange(8) < 4, np.random.RandomState(0))
+    bags = Bags(np.zeros((8, 2, 1)))
+    folds = Folds(make_cohort(bags, np.arange(8) < 4, np.random.RandomState(0)), bags.sizes)
     witness = folds.in_positive & (torch.arange(16) % 2 == 0)
-    noise, cause = torch.where(witness, 1.0, 0.9), torch.where(witness, 1.0, 0.1)
-    matching = Matching(torch.ones(8), torch.zeros(16, 1))
+    noise, cause = torch.where(witness, 1.0, 0.9).double(), torch.where(witness, 1.0, 0.1).double()
+    matching = Matching(torch.ones(8).double(), torch.zeros(16, 1))
     verdicts = contest(torch.stack([noise, cause], 1), folds, matching)
     assert float(verdicts[0] - verdicts[1]) == pytest.approx((0.9 - 0.1) / 2)

@@ -11,6 +11,7 @@ from scipy import sparse
 
 from stablemil import Bags, StableMIL, WeakSignalWarning, instance_effects, load
 from stablemil.data.slides import SlideBags
+from stablemil.stable.scanning import detect
 
 
 def quick(**parameters):
@@ -81,11 +82,11 @@ def test_a_screened_model_answers_consistently(screened, tmp_path):
 
 def test_held_out_negatives_are_whole_bags(screened):
     model, slides, y = screened
-    assert_array_equal(model.held_out_.sizes, slides.sizes[y == 0])
-    by_fold = [model._detector(*model.kernel_)(bag) for bag in slides[y == 0]]
-    judged = np.array([f[:, fold] for f, fold in zip(by_fold, model.held_out_folds_, strict=True)])
-    assert_allclose(model.held_out_.tops, judged.max(axis=1), atol=1e-4)
-    assert_allclose(model.held_out_.sums, judged.sum(axis=1), atol=1e-2)
+    fitted, negatives = model.model_, slides[y == 0]
+    assert_array_equal(fitted.negatives.sizes, negatives.sizes)
+    by_fold = negatives.split(detect(fitted.rule.detectors, "cpu", negatives)[:, 0])
+    tops = [f[:, fold].max() for f, fold in zip(by_fold, fitted.negative_folds, strict=True)]
+    assert_allclose(fitted.negatives.values[:, 0], tops, atol=1e-4)
 
 
 @pytest.mark.parametrize("size", [10, 300], ids=["small bags", "large bags"])
@@ -104,7 +105,7 @@ def test_bags_beyond_the_budget_still_count_in_the_calibration(size):
 
 
 def test_slide_offsets_and_some_rivals_do_not_mean_many_causes():
-    x, y = cohort(300, 150, 0, n_causes=5, distance=5, offsets=1)
+    x, y = cohort(300, 150, 0, n_causes=5, distance=4, offsets=1)
     model = quick().fit(x, y)
     assert model.causes_ == "few" and 0.7 < model.score(x, y) < 0.99
 
@@ -114,8 +115,7 @@ def test_slides_that_are_mostly_cause_are_pooled_by_their_mean_too():
     x = rng.normal(size=(600, 120, 8))
     x[:, :, 1:] += rng.normal(size=(600, 1, 7))
     x[y == 1, :100, 0] += 0.7
-    with pytest.warns(UserWarning, match="Assuming that positive bags are mostly cause"):
-        model = quick(max_instances=15_000).fit(x[:300], y[:300])
+    model = quick(max_instances=15_000).fit(x[:300], y[:300])
     assert model.screened_ and model.causes_ == "many"
     assert model.score(x[300:], y[300:]) > 0.65
 
@@ -160,10 +160,10 @@ def test_several_classes_are_screened_and_explained():
 
 def test_sites_come_from_the_bags(task):
     bags, y = task.train.bags, task.train.y
-    given = quick().fit(bags, y, sites=np.arange(60) % 3)
-    assert_array_equal(
-        quick().fit(Bags(bags, sites=np.arange(60) % 3), y).kernel_[2], given.kernel_[2]
-    )
+    sites = np.arange(60) % 9
+    given = quick().fit(bags, y, sites=sites).out_of_fold_
+    assert_array_equal(quick().fit(Bags(bags, sites=sites), y).out_of_fold_, given)
+    assert not np.allclose(quick().fit(bags, y).out_of_fold_, given)
     assert quick().fit(Bags(bags, sites=[None, "a"] * 30), y).score(bags, y) > 0.8
 
 

@@ -87,6 +87,8 @@ def fit(
     with blaming(settings):
         model.fit(reading.bags, reading.y, **extras)
     say(f"Fitted in {time.perf_counter() - start:.1f} s. {describe_classes(model)}")
+    if hasattr(model, "describe"):
+        say(model.describe())
     model.save(output)
     say(f"Saved the model to {output}")
 

@@ -79,7 +79,11 @@ def _read_checked(path: Path, checksum: str) -> bytes:
 # %% ../../nbs/core/11_saving.ipynb #53ccbf43
 HOMES = {
     "StableMIL": "stable.default",
-    "Pooled": "stable.scanning",
+    **dict.fromkeys(["Model", "Rule"], "stable.model"),
+    "Detector": "stable.scanning",
+    "View": "stable.views",
+    "Summary": "stable.pooling",
+    "Pooled": "stable.earlier",
     "PaperStableMIL": "stable.paper",
     "Trees": "core.trees",
     **dict.fromkeys(["MiFV", "MILES", "MiSVM", "MiGraph"], "baselines"),

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['BagsLike', 'PositiveClassWarning', 'WeakSignalWarning', 'warn_user', 'match_columns', 'Uncut', 'check_bags',
-           'check_per_bag', 'class_codes', 'check_instance_labels', 'check_classes', 'positive_class', 'check_choice',
-           'check_positive', 'instance_limit', 'check_seed']
+           'check_per_bag', 'class_codes', 'check_instance_labels', 'check_classes', 'is_plainly_positive',
+           'positive_class', 'check_choice', 'check_positive', 'instance_limit', 'check_seed']
 
 # %% ../../nbs/core/00_validation.ipynb #232458b7
 import inspect
@@ -191,17 +191,22 @@ def check_classes(labels: Array, min_per_class: int = 1) -> Array:
     return classes
 
 
-def positive_class(classes: Array, pos_label: Any) -> Any:
-    """Which of two `classes` holds the causes."""
+def is_plainly_positive(name: Any) -> bool:
+    """Whether a class's name says that its bags hold the causes."""
+    return str(name).lower() in _PLAINLY_POSITIVE
+
+
+def positive_class(classes: Array, pos_label: Any, guess: int = 1) -> Any:
+    """Which of two `classes` holds the causes. With no `pos_label`, that at the place `guess`."""
     names = classes.tolist()
     if pos_label is None:
-        if str(names[1]).lower() not in _PLAINLY_POSITIVE:
+        if not is_plainly_positive(names[guess]):
             warn_user(
-                f"Assuming that {names[1]!r} bags hold the causes and {names[0]!r} bags hold none. "
-                "Set pos_label to confirm or change this.",
+                f"Assuming that {names[guess]!r} bags hold the causes and {names[1 - guess]!r} "
+                "bags hold none. Set pos_label to confirm or change this.",
                 PositiveClassWarning,
             )
-        return names[1]
+        return names[guess]
     given = np.ravel(np.array(pos_label, dtype=object)).tolist()
     if len(given) != 1 or given[0] not in names:
         raise ValueError(

@@ -37,6 +37,7 @@ from stablemil.evaluation.findings import (
 )
 from .heatmaps import HEAT
 from .template import COLOURS, page_template
+from ..stable.settings import WEAK
 
 # %% ../../nbs/evaluation/06_report.ipynb #37149b88
 _LEVELS = 15
@@ -221,15 +222,17 @@ def _cautions(found: Findings) -> Iterator[str]:
         yield strays
     for concept in found.concepts:
         name, model = _class_name(concept.name), found.model.for_class(concept.name)
-        if getattr(model, "trust_", 1) < 0.3:
+        if getattr(model, "trust_", 1) < WEAK:
             yield (
                 f"The evidence for {name} was weak on training bags that were held out, "
                 "so its likely causes may be noise."
             )
+        if getattr(getattr(model, "model_", None), "background", None) == "unresolved":
+            yield f"For {name}: {model.describe()}"
         if getattr(model, "causes_", None) == "many":
             yield (
-                f"The model expects the cause of {name} to be widespread. Whatever it would call "
-                f"{name} on its own counts as a likely cause, so a few need not change a call, "
+                f"The model expects the cause of {name} to be widespread. Whatever adds to the "
+                f"evidence for {name} counts as a likely cause, so a few need not change a call, "
                 "and a background may be among them."
             )
 

@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['CONTENDERS', 'N_FOLDS', 'SMOKE_COHORTS', 'SMOKE_BAGS', 'REAL_COHORTS', 'N_CAUSES', 'N_OTHERS', 'N_COMPONENTS',
-           'SVM_C', 'RULE_C', 'FLOOR', 'SOURCES', 'COHORT_SCENARIOS', 'CohortStudy', 'ceiling_odds']
+           'SVM_C', 'RULE_C', 'FLOOR', 'SOURCES', 'COHORT_SCENARIOS', 'bag_metrics', 'cohort_fold', 'CohortStudy',
+           'ceiling_odds', 'scenario_task']
 
 # %% ../../nbs/experiments/19_cohort_studies.ipynb #aeb086bf
 import warnings
@@ -52,7 +53,7 @@ def _fitted(name: str, bags: Bags, y: Array, seed: int) -> Any:
         return fit_copy(CONTENDERS[name](), bags, y, known, None, seed)
 
 
-def _scores(y: Array, odds: Array, threshold: float = 0) -> dict[str, float]:
+def bag_metrics(y: Array, odds: Array, threshold: float = 0) -> dict[str, float]:
     return {
         "accuracy": float(np.mean((odds > 0) == y)),
         "balanced_accuracy": balanced_accuracy_score(y, odds > threshold),
@@ -64,7 +65,7 @@ N_FOLDS = dict.fromkeys(COHORTS, 4) | {"malaria": 3, "kidney": 3}
 SMOKE_COHORTS, SMOKE_BAGS = ("birds", "kidney"), 40  # public, and quick to build
 
 
-def _fold(cohort: str, number: int, seed: int, small: bool) -> Fold:
+def cohort_fold(cohort: str, number: int, seed: int, small: bool) -> Fold:
     bags, y = load_cohort(cohort)
     if bags.sites is None:
         train, test = make_folds(y, bags.patients, N_FOLDS[cohort], seed)[number]
@@ -78,7 +79,7 @@ def _fold(cohort: str, number: int, seed: int, small: bool) -> Fold:
 def _measure_fold(name: str, fold: Fold, seed: int) -> dict[str, float]:
     model, test = _fitted(name, fold.train_bags, fold.train_y, seed), fold.test_bags
     threshold = 0 if name == "MeanLogistic" else logit(fold.train_y.mean())
-    scores = _scores(fold.test_y, model.decision_function(test), threshold)
+    scores = bag_metrics(fold.test_y, model.decision_function(test), threshold)
     if test.instance_labels is not None and hasattr(model, "instance_scores"):
         pooled = np.concatenate(model.instance_scores(test))
         scores["instance_ap"] = average_precision_score(test.instance_labels, pooled)
@@ -89,7 +90,7 @@ def _cohort_trials(seed: int, small: bool) -> Iterator[Trial]:
     methods = [Method(name, partial(_measure_fold, name)) for name in CONTENDERS]
     for cohort in SMOKE_COHORTS if small else COHORTS:
         for number in range(1 if small else N_FOLDS[cohort]):
-            build = partial(_fold, cohort, number, seed, small)
+            build = partial(cohort_fold, cohort, number, seed, small)
             yield Trial(cohort, seed, build, methods, {"fold": number})
 
 # %% ../../nbs/experiments/19_cohort_studies.ipynb #7e97948e
@@ -150,7 +151,7 @@ SOURCES = ("digits-gradients", "newsgroups")
 _SMALL: dict[str, Any] = {"n_train": 24, "n_test": 24, "bag_size": (24, 24)}
 
 
-def _scenario(source: str, scenario: str, seed: int, small: bool) -> Task:
+def scenario_task(source: str, scenario: str, seed: int, small: bool) -> Task:
     (x, classes), planted = instances(source, small), triples(source)[seed % 5]
     sizes = _SMALL if small else {}
     return cohort_scenario(x, classes, scenario, planted, random_state=seed, **sizes)
@@ -159,8 +160,10 @@ def _scenario(source: str, scenario: str, seed: int, small: bool) -> Task:
 def _measure_scenario(name: str, scenario: str, task: Task, seed: int) -> dict[str, float]:
     train, test = task.train, task.test
     if name == CEILING:
-        return _scores(test.y, ceiling_odds(train, test.bags, scenario == "both", seed))
-    return _scores(test.y, _fitted(name, train.bags, train.y, seed).decision_function(test.bags))
+        return bag_metrics(test.y, ceiling_odds(train, test.bags, scenario == "both", seed))
+    return bag_metrics(
+        test.y, _fitted(name, train.bags, train.y, seed).decision_function(test.bags)
+    )
 
 
 def _scenario_trials(seed: int, small: bool) -> Iterator[Trial]:
@@ -168,7 +171,7 @@ def _scenario_trials(seed: int, small: bool) -> Iterator[Trial]:
     for source, scenario in zip(SOURCES, ("batches", "both"), strict=True) if small else rows:
         names = (*CONTENDERS, CEILING)
         methods = [Method(name, partial(_measure_scenario, name, scenario)) for name in names]
-        build = partial(_scenario, source, scenario, seed, small)
+        build = partial(scenario_task, source, scenario, seed, small)
         yield Trial(scenario, seed, build, methods, {"source": source})
 
 

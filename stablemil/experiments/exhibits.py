@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['ROW', 'printed', 'with_mean', 'beside_published', 'per_task', 'tally', 'plot_thresholds', 'plot_strength', 'by_row',
-           'ablation_gaps', 'plot_gaps']
+           'plot_gaps', 'ablation_losses', 'plot_losses']
 
 # %% ../../nbs/experiments/15_exhibits.ipynb #12103b84
 import matplotlib.pyplot as plt
@@ -13,11 +13,11 @@ import seaborn as sns
 from matplotlib.figure import Figure
 
 from ..evaluation.statistics import paired_tests, win_tie_loss
-from .ablation import ABLATION_ROWS, STEPS
+from .ablation import PARTS
 from .methods import CEILING, DEFAULT, PAPER
 from .published import published
 from .robustness import ROWS
-from .tables import by_method, gaps, marked, percent
+from .tables import by_method, marked, percent
 
 # %% ../../nbs/experiments/15_exhibits.ipynb #9e1b7783
 def printed(table: str) -> pd.DataFrame:
@@ -104,22 +104,29 @@ def by_row(table: pd.DataFrame) -> pd.DataFrame:
     return by_method(table).T.reindex(rows).rename_axis(["source", "shift"])
 
 
-def ablation_gaps(ablation: pd.DataFrame, robustness: pd.DataFrame) -> pd.DataFrame:
-    """Points below the ceiling after each step from the paper's method to the default."""
-    runs = pd.concat([robustness[robustness.seed <= ablation.seed.max()], ablation])
-    gap = gaps(runs.reset_index(drop=True), ROW).T.reindex(ABLATION_ROWS)
-    gap = gap.reindex(columns=[PAPER, *STEPS, DEFAULT]).dropna()
-    gap.loc[("all", "mean"), :] = gap.mean()
-    return gap.set_axis(["the paper's method", *STEPS, "+ offsets = StableMIL()"], axis=1)
+def _heat_map(table: pd.DataFrame, title: str, most: float) -> Figure:
+    figure, ax = plt.subplots(figsize=(9, 1.8 + 0.25 * len(table)), layout="constrained")
+    names = [f"{source}: {shift}" for source, shift in table.index]
+    style = {"annot": True, "fmt": "z.1f", "cmap": "Reds", "cbar": False}
+    sns.heatmap(table, yticklabels=names, vmin=0, vmax=most, **style)
+    ax.set_xticklabels(table.columns, rotation=25, ha="right")
+    ax.set(xlabel="", ylabel="", title=title)
+    return figure
 
 
 def plot_gaps(gap: pd.DataFrame) -> Figure:
-    """A heat map of a table from `by_row` or `ablation_gaps`."""
-    figure, ax = plt.subplots(figsize=(9, 1.8 + 0.25 * len(gap)), layout="constrained")
-    names = [f"{source}: {shift}" for source, shift in gap.index]
-    sns.heatmap(
-        gap, yticklabels=names, annot=True, fmt=".1f", cmap="Reds", vmin=0, vmax=80, cbar=False
-    )
-    ax.set_xticklabels(gap.columns, rotation=25, ha="right")
-    ax.set(xlabel="", ylabel="", title="Points below the ceiling")
-    return figure
+    """A heat map of a table from `by_row`."""
+    return _heat_map(gap, "Points below the ceiling", 80)
+
+# %% ../../nbs/experiments/15_exhibits.ipynb #72f9fcbb
+def ablation_losses(runs: pd.DataFrame) -> pd.DataFrame:
+    """The points that the default method loses without each part, with a row per task."""
+    runs = runs.assign(result=runs.auc.where(runs.source == "real", runs.balanced_accuracy))
+    table = percent(runs, ROW, "result").T.sort_index(key=lambda names: names != "real")
+    losses = table.reindex(columns=[f"without {part}" for part in PARTS])
+    return losses.rsub(table[DEFAULT], axis=0).set_axis(list(PARTS), axis=1)
+
+
+def plot_losses(losses: pd.DataFrame) -> Figure:
+    """A heat map of a table from `ablation_losses`."""
+    return _heat_map(losses, "Points lost without each part", 30)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Novelty', 'fit_novelty', 'random_rows', 'learn_novelty']
 
-# %% ../../nbs/stable/14_novelty.ipynb #75379f2d
+# %% ../../nbs/stable/14_novelty.ipynb #c0b8af90
 import warnings
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,9 +22,10 @@ from ..core.kernels import squared_distances
 from ..core.streaming import gather
 from ..data.bags import Array, Bags
 from .projection import Projection, principal_axes, project_rows
-from .scanning import scan
+from .scanning import one_by_one, top_positions
+from .settings import ODD, PROTOTYPES, USUAL
 
-# %% ../../nbs/stable/14_novelty.ipynb #c688f41e
+# %% ../../nbs/stable/14_novelty.ipynb #aff5bb08
 def _with_energy(projection: Projection, instances: Any) -> tuple[Tensor, Tensor]:
     """z, and the squared length of each scaled instance."""
     if sparse.issparse(instances):
@@ -34,7 +35,7 @@ def _with_energy(projection: Projection, instances: Any) -> tuple[Tensor, Tensor
     x = projection.tensor(projection.scaled(instances))
     return x @ projection.tensor(projection.axes), torch.linalg.vector_norm(x, dim=1).square()
 
-# %% ../../nbs/stable/14_novelty.ipynb #5818a4b2
+# %% ../../nbs/stable/14_novelty.ipynb #edd57113
 @dataclass(frozen=True)
 class Novelty:
     """A scorer: the two squared distances, far and off, times `weights`."""
@@ -49,7 +50,7 @@ class Novelty:
         far = squared_distances(z @ tensor(self.whitener), tensor(self.prototypes)).amin(1)
         return torch.stack([far, energy - z.square().sum(1)], 1).cpu().numpy() @ self.weights
 
-# %% ../../nbs/stable/14_novelty.ipynb #a9e18409
+# %% ../../nbs/stable/14_novelty.ipynb #3d303334
 def fit_novelty(
     bags: Bags, rows: Array, scaling: Projection, n_axes: int, rng: RandomState
 ) -> Novelty:
@@ -58,7 +59,7 @@ def fit_novelty(
     projection = replace(scaling, axes=axes.astype(np.float32))
     z = project_rows(bags, rows, projection).double().cpu().numpy()
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        clusters = KMeans(min(64, 1 + len(z) // 30), max_iter=10, random_state=rng).fit(z)
+        clusters = KMeans(min(PROTOTYPES, 1 + len(z) // 30), max_iter=10, random_state=rng).fit(z)
     within = np.atleast_2d(np.cov((z - clusters.cluster_centers_[clusters.labels_]).T))
     floor = 0.01 * within.diagonal().mean() + 1e-6 * z.var() or 1.0
     whitener = np.linalg.inv(np.linalg.cholesky(within + floor * np.eye(len(within)))).T
@@ -67,7 +68,7 @@ def fit_novelty(
     spreads += [1e-3, floor]  # a distance that is only rounding error must not count
     return replace(both, weights=1 / spreads[:, None])
 
-# %% ../../nbs/stable/14_novelty.ipynb #ce040b35
+# %% ../../nbs/stable/14_novelty.ipynb #5fdd475d
 def random_rows(bags: Bags, counts: Array, rng: RandomState) -> Array:
     """`counts[i]` rows of each bag i, drawn without replacement, in order."""
     choose = np.random.default_rng(rng.randint(2**31 - 1)).choice
@@ -80,8 +81,9 @@ def learn_novelty(
 ) -> Novelty:
     """Novelty with respect to all that the negative bags hold, their oddities included."""
     negative = np.flatnonzero(~positive)
-    usual = random_rows(bags, bags.sizes.clip(max=1 + 8000 // len(negative)) * ~positive, rng)
+    usual = random_rows(bags, bags.sizes.clip(max=1 + USUAL // len(negative)) * ~positive, rng)
     first = fit_novelty(bags, usual, scaling, n_axes, rng)
-    odd = scan(first, bags[negative], scaling.device, keep=1 + 1000 // len(negative))[1]
+    scorer = one_by_one(first, scaling.device)
+    odd = top_positions(scorer, bags[negative], keep=1 + ODD // len(negative))
     rows = np.union1d(usual, odd + bags.offsets[negative, None])
     return fit_novelty(bags, rows, scaling, n_axes, rng)
