@@ -227,3 +227,11 @@ def test_the_instances_that_score_highest_carry_the_call(counts):
     without_best = [bag[:-12] for bag, positive in zip(ranked, y, strict=True) if positive]
     without_worst = [bag[12:] for bag, positive in zip(ranked, y, strict=True) if positive]
     assert model.predict(without_best).mean() < 0.1 < 0.9 < model.predict(without_worst).mean()
+
+
+def test_naming_the_background_as_a_site_still_sets_it_aside():
+    distance = np.r_[4, np.full(WIDTH - 1, 6)]
+    x, y, kinds = draw(with_background(0.9, cause=1), 40, 0, 200, distance)
+    with pytest.warns(UserWarning, match="site predicts the label"):
+        model = quick().fit(x, y, sites=(kinds == 1).any(axis=1))
+    assert model.causes_ == "few" and "was set aside" in model.describe()

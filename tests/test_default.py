@@ -13,8 +13,10 @@ from sklearn.model_selection import StratifiedKFold, cross_val_score
 from stablemil import Bags, SiteWarning, StableMIL, WeakSignalWarning, instance_effects
 from stablemil.data import CLASSIC_SETS, background_shift, load_classic, stain_shift, toy_task
 from stablemil.data.toy import toy_instances
+from stablemil.stable.basis import make_bases
 from stablemil.stable.contest import Matching, contest
 from stablemil.stable.folds import Folds, make_cohort
+from stablemil.stable.settings import Settings
 
 
 def clouds(distance, n_features=20):
@@ -49,6 +51,17 @@ def test_resists_backgrounds_of_every_size(backgrounds, amount, n_causes):
 
 def test_resists_a_stain_unaided():
     assert shifted_accuracy(stain_shift(*clouds(6), 0, strength=2, random_state=0)) > 0.93
+
+
+def test_a_faint_stain_gets_a_view_without_it_and_a_background_does_not():
+    def ranks(task):
+        rng = np.random.RandomState(0)
+        bases = make_bases(make_cohort(task.train.bags, task.train.y == 1, rng), Settings(), rng)
+        return [np.linalg.matrix_rank(basis.view.axes, tol=1e-6) for basis in bases]
+
+    x, classes = clouds(4.5, n_features=40)
+    assert ranks(stain_shift(x, classes, 0, strength=0.6, random_state=0)) == [40, 39]
+    assert ranks(background_shift(x, classes, 0, (1, 2), random_state=0)) == [40]
 
 
 def test_keeps_an_offset_direction_that_holds_the_cause():

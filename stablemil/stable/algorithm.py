@@ -26,7 +26,7 @@ from .projection import project_rows
 from .scanning import Detector
 from .screening import WorkingSet, bags_that_fit, random_sample
 from .search import bag_propensity, finish, search
-from .settings import GOOD_ENOUGH, Settings
+from .settings import CLEAR_GAIN, GOOD_ENOUGH, Settings
 
 # %% ../../nbs/stable/26_algorithm.ipynb #0a1a50b3
 def learn(cohort: Cohort, settings: Settings, rng: RandomState) -> Model:
@@ -49,15 +49,16 @@ def learn(cohort: Cohort, settings: Settings, rng: RandomState) -> Model:
 
     # 3. See whether the rest of the bags holds a background that the witness refutes.
     rest = fit_rest(bases[0], _scores_on(bases[0], witness.sharp, sample, device))
-    refuted = settings.omitted != "refutation" and is_refuted(
-        rest.looks, few.log_odds[chosen], held
-    )
+    refuted = is_refuted(rest.looks, few.log_odds[chosen], held)
+    refuted &= settings.omitted != "refutation"
 
     # 4. Unless the witness suffices, learn from amounts too, and keep the simplest good rule.
     if settings.causes == "many" or (settings.causes == "auto" and few.auc < GOOD_ENOUGH):
         kinds = [fit_kinds(basis, settings) for basis in bases]
         amount, both = by_kinds(kinds, witness, cohort, device)
         both = None if settings.omitted == "both" else both
+        if refuted and amount.auc > few.auc + CLEAR_GAIN:  # perhaps it is only a named site
+            refuted = is_refuted(within_sites(rest.looks, held.sites), few.log_odds[chosen], held)
         best = amount if settings.causes == "many" else choose(few, amount, both, matched, refuted)
 
     # 5. Be only as confident as the held-out bags allow.

@@ -18,7 +18,7 @@ from .basis import Basis
 from .calibration import auc, calibrate, lead
 from .contest import overlap_weights
 from .crossfit import CrossFitRidge
-from .folds import Cohort, within_sites
+from .folds import Cohort
 from .scanning import Detector
 from stablemil.stable.settings import (
     LEAST_PROPENSITY,
@@ -70,9 +70,8 @@ def is_background(look: Array, cohort: Cohort) -> bool:
 
 # %% ../../nbs/stable/22_background.ipynb #73344a1a
 def is_refuted(looks: Array, witness_log_odds: Array, cohort: Cohort) -> bool:
-    """Is there a background within sites, and does the witness explain the bags that defy it?"""
+    """Is there a background, and does the witness explain the bags that defy it?"""
     positive = cohort.positive
-    looks = within_sites(looks, cohort.sites)
     filling, mark = (looks - (looks[positive].mean(axis=0) + looks[~positive].mean(axis=0)) / 2).T
     is_defied = np.mean((filling > 0) != positive) >= LEAST_PROPENSITY
     for look in (filling, mark) if is_defied else (mark,):

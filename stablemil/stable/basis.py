@@ -25,7 +25,7 @@ from .projection import principal_axes, project_rows
 from .scanning import Detector
 from .screening import WorkingSet
 from .settings import ANYWHERE, PENALTY, Settings
-from .views import View, bags_differ
+from .views import View, bags_differ, stain_direction
 
 # %% ../../nbs/stable/16_basis.ipynb #cf679be4
 @dataclass(frozen=True)
@@ -79,10 +79,20 @@ def landmark_priority(
     return priority
 
 # %% ../../nbs/stable/16_basis.ipynb #b8edc13d
+def _without_offsets(plain: View, z: Tensor, folds: Folds) -> list[tuple[View, Tensor]]:
+    if bags_differ(z, folds):
+        return [(replace(plain, centred=True), z)]
+    if (stain := stain_direction(z, folds, ~folds.positive)) is None:
+        return []
+    drop = np.eye(len(stain)) - np.outer(stain.cpu().numpy(), stain.cpu().numpy())
+    axes = (plain.axes @ drop).astype(plain.axes.dtype)
+    return [(replace(plain, axes=axes), z @ torch.from_numpy(drop).to(z))]
+
+
 def make_bases(
     cohort: Cohort, settings: Settings, rng: RandomState, work: WorkingSet | None = None
 ) -> list[Basis]:
-    """The plain view's basis and, if bags differ as wholes, the centred view's."""
+    """The plain view's basis and, if bags differ as wholes, that of a view without that."""
     work = work or WorkingSet(cohort.bags, np.arange(cohort.bags.n_instances))
     scaling = cohort.scaling
     axes = principal_axes(work.bags, work.rows, scaling, settings.max_dimensions, rng)
@@ -94,11 +104,11 @@ def make_bases(
     is_typical = torch.from_numpy(np.isin(work.rows, work.typical)[folds.rows]).to(z.device)
     is_whole = len(z) == work.bags.n_instances  # what had to be sampled needs the speed more
     plain = View(scaling.centre, scaling.factor, (axes / size).astype("f8" if is_whole else "f4"))
-    views, sizes = [plain], work.sizes[folds.order]
-    if settings.omitted != "centred view" and bags_differ(z, folds):
-        views.append(replace(plain, centred=True))
+    views, sizes = [(plain, z)], work.sizes[folds.order]
+    if settings.omitted != "centred view":
+        views += _without_offsets(plain, z, folds)
     bases = []
-    for view in views:
+    for view, z in views:
         radius = float(view.points(z, sizes, is_typical).square().sum(1).mean().sqrt()) or 1.0
         view = replace(view, radius=None if settings.omitted == "sphere" else radius)
         points = view.points(z, sizes, is_typical)

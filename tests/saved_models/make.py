@@ -16,6 +16,8 @@ from stablemil.core.saving import HOMES, _class_named
 FOLDER = Path(__file__).parent
 MODELS = {name: (name, 2) for name in HOMES if hasattr(_class_named(name), "fit")}
 MODELS["StableMIL-3-classes"] = ("StableMIL", 3)
+PARAMETERS = {"StableMIL-witness": {"causes": "few"}, "StableMIL-amount": {"causes": "many"}}
+MODELS |= dict.fromkeys(PARAMETERS, ("StableMIL", 2))
 SMALL = {"n_starts": 3, "n_landmarks": 20, "n_trees": 10, "epochs": 2, "random_state": 0}
 
 
@@ -54,7 +56,7 @@ def outputs(model, bags):
 if __name__ == "__main__":
     for file, (name, n_classes) in MODELS.items():
         if not (path := FOLDER / f"{file}.stablemil").exists():
-            model = fit_small(_class_named(name), n_classes)
+            model = fit_small(_class_named(name), n_classes, **PARAMETERS.get(file, {}))
             for weights in model.network_.parameters() if hasattr(model, "network_") else ():
                 weights.data.mul_(32).round_().div_(32)  # git stores such weights compactly
             bags = [(bag + 0.25).round(2).tolist() for bag in training_bags(n_classes)[0][:4]]
