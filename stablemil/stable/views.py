@@ -26,9 +26,10 @@ def onto_sphere(z: Tensor, radius: float) -> Tensor:
 def less_medians(z: Tensor, sizes: Array, is_typical: Tensor | None = None) -> Tensor:
     """Each instance less the median of its bag, or of the bag's typical instances."""
     cuts = sizes.cumsum()[:-1].tolist()
-    bags = z.tensor_split(cuts)
-    masks = [slice(None)] * len(bags) if is_typical is None else is_typical.tensor_split(cuts)
-    return torch.cat([bag - _median(bag[mask]) for bag, mask in zip(bags, masks, strict=True)])
+    bags = typical = z.tensor_split(cuts)
+    if is_typical is not None:
+        typical = z[is_typical].tensor_split(is_typical.cumsum(0)[sizes.cumsum()[:-1] - 1].tolist())
+    return torch.cat([bag - _median(some) for bag, some in zip(bags, typical, strict=True)])
 
 
 def _median(z: Tensor) -> Tensor:
