@@ -118,6 +118,7 @@ website:
           - cli/index.ipynb
           - data/files/index.ipynb
           - core/11_saving.ipynb
+          - loading.ipynb
           - core/13_parallel.ipynb
           - section: Data
             contents:
@@ -168,6 +169,7 @@ website:
               - core/14_wrappers.ipynb
               - core/15_transformer.ipynb
               - core/17_trees.ipynb
+              - core/18_two_class_methods.ipynb
           - section: Inside the readers
             contents:
               - data/files/00_writing.ipynb

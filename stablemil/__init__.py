@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from stablemil.core.leaks import SiteWarning as SiteWarning
     from stablemil.core.ranges import OutlierWarning as OutlierWarning
     from stablemil.core.saving import ModelFileError as ModelFileError
-    from stablemil.core.saving import load as load
     from stablemil.core.transformer import InstanceTransformer as InstanceTransformer
     from stablemil.core.validation import PositiveClassWarning as PositiveClassWarning
     from stablemil.core.validation import WeakSignalWarning as WeakSignalWarning
@@ -26,6 +25,7 @@ if TYPE_CHECKING:
     from stablemil.data.files.reading import read_bags as read_bags
     from stablemil.data.files.request import FileError as FileError
     from stablemil.data.files.request import SkippedWarning as SkippedWarning
+    from stablemil.loading import load as load
     from stablemil.stable.bounds import negative_bags_needed as negative_bags_needed
     from stablemil.stable.default import StableMIL as StableMIL
     from stablemil.stable.effects import instance_effects as instance_effects
@@ -38,13 +38,14 @@ else:
             "core.estimator": ["BagClassifier"],
             "core.leaks": ["LeakWarning", "SiteWarning"],
             "core.ranges": ["OutlierWarning"],
-            "core.saving": ["ModelFileError", "load"],
+            "core.saving": ["ModelFileError"],
             "core.transformer": ["InstanceTransformer"],
             "core.validation": ["PositiveClassWarning", "WeakSignalWarning"],
             "data.bags": ["Bags"],
             "data.files.exporting": ["write_bags"],
             "data.files.reading": ["read_bags"],
             "data.files.request": ["FileError", "SkippedWarning"],
+            "loading": ["load"],
             "stable.bounds": ["negative_bags_needed"],
             "stable.default": ["StableMIL"],
             "stable.effects": ["instance_effects"],

@@ -189,6 +189,20 @@ def test_can_be_calibrated(model, task):
     assert calibrated.score(task.test.bags, task.test.y) > 0.7
 
 
+def test_the_callers_precision_changes_nothing(model, fitted, task):
+    bags = task.test.bags
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.autocast("cpu"):
+            margins = model.fit(task.train.bags, task.train.y).decision_function(bags)
+            effects = instance_effects(model, bags[0], bags[:5], "decision")
+            assert torch.is_autocast_enabled("cpu") and torch.get_default_dtype() == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_array_equal(margins, fitted.decision_function(bags))
+    assert_array_equal(effects, instance_effects(fitted, bags[0], bags[:5], "decision"))
+
+
 def test_survives_pickling_for_parallel_workers(fitted, task):
     copy = pickle.loads(pickle.dumps(fitted))
     assert_array_equal(*(each.decision_function(task.test.bags) for each in (copy, fitted)))

@@ -205,3 +205,10 @@ def test_latents_keep_what_travels_with_the_bags(task):
     bags = Bags(task.train.bags, sites=task.train.sites)
     latents = CausalMIL(epochs=1, latent_size=5).fit(bags, task.train.y).transform(bags)
     assert latents.n_features == 5 and latents.sites.tolist() == bags.sites.tolist()
+
+
+def test_a_fit_reseeds_no_gpu_that_it_does_not_use(task, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", lambda _: pytest.fail("all were reseeded"))
+    before = torch.get_rng_state()
+    MiNet(epochs=1, device="cpu", random_state=0).fit(task.train.bags, task.train.y)
+    assert torch.equal(torch.get_rng_state(), before)

@@ -1,6 +1,7 @@
 """Imports point one way, between the layers and within each."""
 
 import ast
+import re
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
@@ -14,14 +15,17 @@ BUILDS_ON = {
     "baselines": {"data", "core"},
     "deep": {"data", "core"},
     "stable": {"data", "core", "baselines"},
+    "loading": {"data", "core", "baselines", "deep", "stable"},
     "evaluation": {"data", "core", "stable"},
     "experiments": {"data", "core", "baselines", "deep", "stable", "evaluation"},
-    "cli": {"data", "core", "evaluation", "experiments"},
+    "cli": {"data", "core", "baselines", "deep", "loading", "evaluation", "experiments"},
 }
+MODULE = rf"stablemil\.({'|'.join(BUILDS_ON)})(\.\w+)*"
+IMPORTERS = ("import_module", "__import__")
 
 
 def imports(source, package):
-    """The dotted name of all that `source` imports from the package, at any depth of its code."""
+    """The dotted name of all that `source` imports from the package, at any depth or by string."""
     for node in ast.walk(ast.parse(source)):
         names = []
         if isinstance(node, ast.Import):
@@ -29,13 +33,20 @@ def imports(source, package):
         elif isinstance(node, ast.ImportFrom):
             module = resolve_name("." * node.level + (node.module or ""), package)
             names = [f"{module}.{alias.name}" for alias in node.names]
+        elif isinstance(node, ast.Constant) and re.fullmatch(MODULE, str(node.value)):
+            names = [node.value]
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(IMPORTERS):
+            target = node.args[0]
+            assert not isinstance(target, ast.JoinedStr | ast.BinOp), "spell out the module's name"
+            if isinstance(target, ast.Constant):
+                names = [resolve_name(target.value, package)]
         yield from (name for name in names if name.startswith("stablemil."))
 
 
 @pytest.fixture(scope="module")
 def used():
     found = {}
-    for path in ROOT.glob("stablemil/*/**/*.py"):
+    for path in {*ROOT.glob("stablemil/*/**/*.py"), ROOT / "stablemil/loading.py"}:
         parts = path.relative_to(ROOT).with_suffix("").parts
         names = imports(path.read_text(encoding="utf-8"), ".".join(parts[:-1]))
         found[".".join(parts).removesuffix(".__init__")] = set(names)
@@ -46,6 +57,13 @@ def test_every_spelling_of_an_import_is_seen():
     source = "from ..cli import a\nimport stablemil.b\ndef f():\n    from stablemil.c import (d)"
     expected = {"stablemil.cli.a", "stablemil.b", "stablemil.c.d"}
     assert set(imports(source, "stablemil.core")) == expected
+
+
+def test_an_import_by_string_is_seen():
+    source = "import_module('.saving', __package__)\nHOMES = {'MiNet': 'stablemil.deep'}"
+    assert set(imports(source, "stablemil.core")) == {"stablemil.core.saving", "stablemil.deep"}
+    with pytest.raises(AssertionError, match="spell out"):
+        list(imports("importlib.import_module(f'stablemil.{name}')", "stablemil.core"))
 
 
 def test_a_layer_uses_only_those_beneath_it(used):

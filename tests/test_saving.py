@@ -54,7 +54,7 @@ def assert_same(a, b):
     assert type(a) is type(b)
     if isinstance(a, BagClassifier):
         assert_same(a.get_params(deep=False), b.get_params(deep=False))
-        assert_same(a._saved_state(), b._saved_state())
+        assert_same(saving.saved_state(a), saving.saved_state(b))
     elif isinstance(a, dict):
         assert a.keys() == b.keys()
         assert_same([a[key] for key in a], [b[key] for key in a])
@@ -123,7 +123,9 @@ def test_files_from_earlier_releases_predict_as_they_did(name):
 
 def test_every_estimator_has_such_a_file():
     saved = {path.stem for path in make.FOLDER.glob("*.stablemil")}
-    assert ESTIMATORS.keys() | make.MODELS.keys() <= saved, "add it to saving.HOMES and run make.py"
+    assert ESTIMATORS.keys() | make.MODELS.keys() <= saved, (
+        "add it to loading.CLASSES and run make.py"
+    )
 
 
 @pytest.mark.parametrize(
@@ -272,7 +274,7 @@ def test_foreign_files_are_refused_and_never_unpickled(tmp_path):
 
 def edit(path, change):
     """Change a file's description of its model, and give it a checksum that agrees."""
-    text = json.dumps(saving._read_header(path)["model"])
+    text = json.dumps(saving.read_header(path)["model"])
     assert change(text) != text
     path.write_bytes(saving._sealed(json.loads(change(text)), safetensors.numpy.load_file(path)))
 

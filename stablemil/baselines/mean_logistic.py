@@ -72,8 +72,9 @@ class MeanLogistic(BagClassifier):
     def _margins(self, bags: Bags) -> Array:
         return bag_means(bags) @ self.coef_ + self.intercept_
 
+    def _scores(self, bags: Bags) -> Array:
+        return np.concatenate([x @ self.coef_ for _, x in pieces(bags)]) + self.intercept_
+
     def instance_scores(self, bags: BagsLike) -> list[Array]:
         """The log-odds of each instance as a bag of its own. Their mean is their bag's."""
-        bags = self._check(bags)
-        scores = np.concatenate([x @ self.coef_ for _, x in pieces(bags)])
-        return bags.split(scores + self.intercept_)
+        return self._highest_scores(bags)

@@ -4,10 +4,11 @@
 
 # %% auto #0
 __all__ = ['MAX_EXACT', 'N_SAMPLED', 'link_threshold', 'bag_shares', 'graph_shares', 'unit_weights', 'set_kernel',
-           'treated_weights', 'MiGraph']
+           'treated_weights', 'graph_weights', 'treated_sums', 'whole_bags', 'MiGraph']
 
 # %% ../../nbs/baselines/05_migraph.ipynb #44fc6bd8
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -15,11 +16,12 @@ import torch
 from sklearn.svm import SVC
 from torch import Tensor
 
-from ..core.estimator import Treatment
+from ..core.estimator import BagClassifier
 from ..core.kernels import Points, blocks, filled, gaussian_kernel, kernel_product
-from ..core.points import PointClassifier, by_bag, joined, stored, within_limit
+from ..core.points import Space, by_bag, joined, kernel_expansion, stored, within_limit
 from ..core.scaling import Scale
 from ..core.segments import Segments
+from ..core.several_classes import Treatment
 from ..core.streaming import PIECE_NUMBERS, bag_runs, check_memory
 from ..core.validation import BagsLike, check_choice, check_positive
 from ..data.bags import Array, Bags
@@ -36,7 +38,8 @@ def link_threshold(total: Tensor, n: int) -> Tensor:
 
 def bag_shares(bag: Points, gamma: float) -> Tensor:
     """Each instance's share of one bag. Shares sum to one."""
-    n, step = len(bag), 1 if len(bag) <= MAX_EXACT else len(bag) // N_SAMPLED
+    n = len(bag)
+    step = 1 if len(bag) <= MAX_EXACT else len(bag) // N_SAMPLED
     sample = bag[::step]
     ones, links = filled(bag, (len(sample),), 1), filled(bag, (n,))
     threshold = link_threshold(kernel_product(sample, sample, gamma, ones).sum(), len(sample))
@@ -68,7 +71,8 @@ def unit_weights(x: Points, sizes: Array, gamma: float, weights: Tensor) -> Tens
 # %% ../../nbs/baselines/05_migraph.ipynb #10048495
 def set_kernel(x: Points, sizes: Array, gamma: float, weights: Tensor) -> Tensor:
     """S for all pairs of bags, with these `weights` as shares: (bags, bags)."""
-    owners, half = Segments(sizes, x.device).owners, filled(x, (len(sizes), len(sizes)))
+    owners = Segments(sizes, x.device).owners
+    half = filled(x, (len(sizes), len(sizes)))
     for rows in blocks(len(x), len(x) // 4, x.device):
         earlier = slice(rows.stop)
         table = gaussian_kernel(x[earlier], x[rows], gamma).mul_(weights[earlier, None])
@@ -94,73 +98,38 @@ def treated_weights(within: Tensor, across: Tensor, unit: bool) -> Tensor:
     return a / (((old @ within + 2 * new * across) * old).sum(1, keepdim=True) + new**2).sqrt()
 
 # %% ../../nbs/baselines/05_migraph.ipynb #203f6cf2
-class _GraphClassifier(PointClassifier):
-    normalisation: str
-    gamma_: float
-    support_vectors_: Any
-    dual_coef_: Array
-    intercept_: float
+def graph_weights(x: Points, sizes: Array, gamma: float, unit: bool) -> Tensor:
+    shares = graph_shares(x, sizes, gamma)
+    return unit_weights(x, sizes, gamma, shares) if unit else shares
 
-    def _normalised(self, x: Points, sizes: Array, shares: Tensor) -> Tensor:
-        if self.normalisation == "unit":
-            return unit_weights(x, sizes, self.gamma_, shares)
-        return shares
 
-    def _weights(self, x: Points, sizes: Array) -> Tensor:
-        return self._normalised(x, sizes, graph_shares(x, sizes, self.gamma_))
-
-    def _scorer(self) -> Callable[[Points], Tensor]:
-        centres, alpha = self._restored(self.support_vectors_), self._tensor(self.dual_coef_)
-        return lambda x: kernel_product(x, centres, self.gamma_, alpha)
-
-    def _batches(self, bags: Bags) -> Iterator[tuple[Points, Array]]:
-        """The points and sizes of consecutive whole bags."""
-        width = 1 if bags.is_sparse and self.origin_ is not None else bags.n_features
-        for run in bag_runs(bags, PIECE_NUMBERS // width):
-            rows = np.arange(*bags.offsets[[run.start, run.stop]])
-            yield self._gather(bags, rows), bags.sizes[run]
-
-    def _margins(self, bags: Bags) -> Array:
-        f, sums = self._scorer(), []
-        for x, sizes in self._batches(bags):
-            sums.append(Segments(sizes, x.device).sum(self._weights(x, sizes) * f(x)))
-        return torch.cat(sums).cpu().numpy() + self.intercept_
+def treated_sums(
+    bag: Points, f: Tensor, new: Points, f_new: Tensor, gamma: float, unit: bool
+) -> Tensor:
+    """The weighted sum of f over one bag, with each of the `new` instances added in turn."""
+    if len(bag) >= MAX_EXACT:
+        size = np.array([len(bag) + 1])
+        built = (joined(bag, new[i : i + 1]) for i in range(len(new)))
+        weights: Iterator[Tensor] = (graph_weights(x, size, gamma, unit)[None] for x in built)
+    else:
+        within = gaussian_kernel(bag, bag, gamma)
+        pieces = blocks(len(new), len(bag), new.device)
+        tables = (gaussian_kernel(bag, new[rows], gamma).T for rows in pieces)
+        weights = (treated_weights(within, across, unit) for across in tables)
+    parts = torch.cat([torch.stack([a[:, :-1] @ f, a[:, -1]]) for a in weights], 1)
+    return parts[0] + parts[1] * f_new
 
 # %% ../../nbs/baselines/05_migraph.ipynb #b5b12548
-class _TreatedGraphClassifier(_GraphClassifier):
-    def _treated(self, bag: Points, f: Tensor, new: Points, f_new: Tensor) -> Tensor:
-        if len(bag) >= MAX_EXACT:
-            size = np.array([len(bag) + 1])
-            built = (joined(bag, new[i : i + 1]) for i in range(len(new)))
-            weights: Iterator[Tensor] = (self._weights(x, size)[None] for x in built)
-        else:
-            within, unit = gaussian_kernel(bag, bag, self.gamma_), self.normalisation == "unit"
-            pieces = blocks(len(new), len(bag), new.device)
-            tables = (gaussian_kernel(bag, new[rows], self.gamma_).T for rows in pieces)
-            weights = (treated_weights(within, across, unit) for across in tables)
-        parts = torch.cat([torch.stack([a[:, :-1] @ f, a[:, -1]]) for a in weights], 1)
-        return parts[0] + parts[1] * f_new
-
-    def treatment(self, bags: BagsLike) -> Treatment:
-        """A function from candidates to the margins of `bags` with each candidate added.
-
-        It holds all their instances, and the kernel table of one bag at a time.
-        """
-        bags, f, scored = self._check(bags), self._scorer(), list[tuple[Points, Tensor]]()
-        if self.origin_ is None or not bags.is_sparse:
-            check_memory(bags.n_instances, bags.n_features, "Treat fewer bags.")
-        for x, sizes in self._batches(bags):
-            scored += zip(by_bag(x, sizes), torch.split(f(x), sizes.tolist()), strict=True)
-
-        def treat(candidates: Array) -> Array:
-            f_new = f(new := self._points(candidates))
-            margins = torch.stack([self._treated(*each, new, f_new) for each in scored], 1)
-            return margins.cpu().numpy() + self.intercept_
-
-        return treat
+def whole_bags(space: Space, bags: Bags) -> Iterator[tuple[Points, Array]]:
+    """The points and sizes of consecutive whole bags."""
+    width = 1 if bags.is_sparse and space.origin is not None else bags.n_features
+    for run in bag_runs(bags, PIECE_NUMBERS // width):
+        rows = np.arange(*bags.offsets[[run.start, run.stop]])
+        yield space.gather(bags, rows), bags.sizes[run]
 
 # %% ../../nbs/baselines/05_migraph.ipynb #944f4d68
-class MiGraph(_TreatedGraphClassifier):
+@dataclass(kw_only=True, eq=False, repr=False)
+class MiGraph(BagClassifier):
     """An SVM on a kernel between bags, in which similar instances of a bag share their weight.
 
     - `width`: the kernel's squared width, as a multiple of the median squared distance.
@@ -173,39 +142,69 @@ class MiGraph(_TreatedGraphClassifier):
     - `random_state`: has no effect, as nothing is random.
     """
 
-    def __init__(
-        self,
-        *,
-        width: float = 0.5,
-        C: float = 10.0,
-        normalisation: Literal["unit", "paper"] = "unit",
-        max_instances: int | None = 100_000,
-        scale: Scale = "range",
-        pos_label: Any = None,
-        device: str = "auto",
-        random_state: int | None = None,
-    ) -> None:
-        self.width, self.C, self.normalisation = width, C, normalisation
-        self.max_instances, self.scale, self.pos_label = max_instances, scale, pos_label
-        self.device, self.random_state = device, random_state
+    width: float = 0.5
+    C: float = 10.0
+    normalisation: Literal["unit", "paper"] = "unit"
+    max_instances: int | None = 100_000
+    scale: Scale = "range"
+    pos_label: Any = None
+    device: str = "auto"
+    random_state: int | None = None
 
     def _fit(self, bags: Bags, positive: Array) -> None:
-        x, bags = self._prepare(bags, positive)
-        self._fit_svm(x, bags, self._weights(x, bags.sizes), positive, np.ones(len(bags)))
+        self._fit_space(bags, positive)
+        bags = within_limit(bags, self.max_instances)
+        x = Space.of(self).points(bags.matrix)
+        self._fit_svm(x, bags, graph_shares(x, bags.sizes, self.gamma_), positive)
 
-    def _prepare(self, bags: Bags, positive: Array) -> tuple[Points, Bags]:
+    def _fit_space(self, bags: Bags, positive: Array) -> None:
         check_positive(width=self.width, C=self.C)
         check_choice("normalisation", self.normalisation, ("unit", "paper"))
-        self._fit_scaling(bags, positive)
-        self.gamma_, few = self._gamma(bags, self.width), within_limit(bags, self.max_instances)
-        return self._points(few.matrix), few
+        space = Space.fit(bags, positive, self.scale, self.device)
+        space.keep_in(self)
+        self.gamma_ = space.gamma(bags, self.width)
 
     def _fit_svm(
-        self, x: Points, bags: Bags, weights: Tensor, positive: Array, costs: Array
+        self, x: Points, bags: Bags, weights: Tensor, positive: Array, costs: Array | None = None
     ) -> None:
+        if self.normalisation == "unit":
+            weights = unit_weights(x, bags.sizes, self.gamma_, weights)
         kernel = set_kernel(x, bags.sizes, self.gamma_, weights).cpu().numpy()
         svm = SVC(C=self.C, kernel="precomputed").fit(kernel, positive, sample_weight=costs)
         alpha = np.bincount(svm.support_, svm.dual_coef_[0], len(bags))[bags.owners]
         self.support_vectors_ = stored(x)[alpha != 0]
         self.dual_coef_ = (alpha * weights.cpu().numpy())[alpha != 0]
         self.intercept_ = float(svm.intercept_[0])
+
+    def _margins(self, bags: Bags) -> Array:
+        f = kernel_expansion(self)
+        sums = []
+        for x, sizes in whole_bags(Space.of(self), bags):
+            weights = graph_weights(x, sizes, self.gamma_, self.normalisation == "unit")
+            sums.append(Segments(sizes, x.device).sum(weights * f(x)))
+        return torch.cat(sums).cpu().numpy() + self.intercept_
+
+    def _treatment(self, bags: Bags) -> Treatment:
+        space = Space.of(self)
+        if space.origin is None or not bags.is_sparse:
+            check_memory(bags.n_instances, bags.n_features, "Treat fewer bags.")
+        f = kernel_expansion(self)
+        scored: list[tuple[Points, Tensor]] = []
+        for x, sizes in whole_bags(space, bags):
+            scored += zip(by_bag(x, sizes), torch.split(f(x), sizes.tolist()), strict=True)
+
+        def treat(candidates: Array) -> Array:
+            new = space.points(candidates)
+            f_new = f(new)
+            unit = self.normalisation == "unit"
+            sums = [treated_sums(*each, new, f_new, self.gamma_, unit) for each in scored]
+            return torch.stack(sums, 1).cpu().numpy() + self.intercept_
+
+        return treat
+
+    def treatment(self, bags: BagsLike) -> Treatment:
+        """A function from candidates to the margins of `bags` with each candidate added.
+
+        It holds all their instances, and the kernel table of one bag at a time.
+        """
+        return self._highest_margins(bags)

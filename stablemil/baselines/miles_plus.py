@@ -6,15 +6,19 @@
 __all__ = ['MILESPlus']
 
 # %% ../../nbs/baselines/07_miles_plus.ipynb #39fddd29
+from typing import Self
+
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.utils import check_random_state
 
-from .density_ratio import Distances, TransductiveClassifier, kliep
+from .density_ratio import Distances, check_test_bags, effective_size, kliep
 from .miles import MILES
+from ..core.validation import BagsLike
 from ..data.bags import Array, Bags
 
 # %% ../../nbs/baselines/07_miles_plus.ipynb #23a26fdb
-class MILESPlus(TransductiveClassifier, MILES):
+class MILESPlus(MILES):
     """MILES with KLIEP weights on the training bags. It sees the test bags' features.
 
     Call `fit(bags, y, test_bags=unlabelled)`. Without `test_bags` all weights are 1, and it is
@@ -29,10 +33,19 @@ class MILESPlus(TransductiveClassifier, MILES):
     - `random_state`: seeds the subset and KLIEP's centres.
     """
 
-    def _fit(self, bags: Bags, positive: Array, test: Bags | None = None) -> None:
-        z = self._embed_training(bags, positive)
+    sees_test_features = True
+
+    def fit(self, bags: BagsLike, y: ArrayLike, test_bags: BagsLike | None = None) -> Self:
+        """Learn from bags weighted to resemble `test_bags`. With none, weights are 1."""
+        return self._fit_classes(bags, y, test_bags=test_bags)
+
+    def _fit(self, bags: Bags, positive: Array, test_bags: BagsLike | None = None) -> None:
+        self._draw_prototypes(bags, positive)
+        z = self._prototypes().embed(bags)
         self.bag_weights_ = np.ones(len(bags))
-        if test is not None:
+        if test_bags is not None:
+            z_test = self._prototypes().embed(check_test_bags(test_bags, self))
             rng = check_random_state(self.random_state)
-            self.bag_weights_ = kliep(Distances.between(self._tensor(z), self._embed(test), rng))
-        self._select(z, positive, self.bag_weights_)
+            self.bag_weights_ = kliep(Distances.between(z, z_test, rng))
+        self._select(z.cpu().numpy(), positive, self.bag_weights_)
+        self.effective_size_ = effective_size(self.bag_weights_)

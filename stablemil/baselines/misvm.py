@@ -6,18 +6,20 @@
 __all__ = ['MAX_HELD_INSTANCES', 'InstanceSVM', 'impute_labels', 'choose_witnesses', 'best_shift', 'promising_rows', 'MiSVM']
 
 # %% ../../nbs/baselines/04_misvm.ipynb #85f99789
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from sklearn import config_context
 from sklearn.svm import SVC
 
-from ..core.estimator import Treatment
+from ..core.estimator import BagClassifier
 from ..core.kernels import Points, as_tensor, gaussian_kernel, kernel_product
-from ..core.points import PointClassifier, stored, within_limit
+from ..core.points import Space, kernel_expansion, stored, within_limit
 from ..core.scaling import Scale
 from ..core.segments import bag_maxima, top_rows
+from ..core.several_classes import Treatment
 from ..core.streaming import dense, even_rows, for_sklearn
 from ..core.validation import BagsLike, check_choice, check_positive, instance_limit
 from ..data.bags import Array, Bags
@@ -37,7 +39,8 @@ class InstanceSVM:
     def fit(self, labels: Array, rows: Array | None = None, balanced: bool = False) -> Array:
         """Fit to `rows`, by default all of them, and return f for every instance."""
         if self.kernel is None:
-            kind, table = "rbf", for_sklearn(stored(self.x if rows is None else self.x[rows]))
+            kind = "rbf"
+            table = for_sklearn(stored(self.x if rows is None else self.x[rows]))
         else:
             kind = "precomputed"
             table = self.kernel if rows is None else self.kernel[np.ix_(rows, rows)]
@@ -46,9 +49,9 @@ class InstanceSVM:
             svm = SVC(C=self.C, kernel=kind, gamma=self.gamma, class_weight=weights, tol=1e-2)
             svm.fit(table, labels)
         self.support = svm.support_ if rows is None else rows[svm.support_]
-        self.alpha, self.b = dense(svm.dual_coef_)[0], float(svm.intercept_[0])
-        self.f = self._expansion() + self.b
-        return self.f
+        self.alpha = dense(svm.dual_coef_)[0]
+        self.b = float(svm.intercept_[0])
+        return self._expansion() + self.b
 
     def _expansion(self) -> Array:
         if self.kernel is None:
@@ -73,7 +76,8 @@ def impute_labels(svm: InstanceSVM, sizes: Array, positive: Array, max_iter: int
 # %% ../../nbs/baselines/04_misvm.ipynb #b8c7fa3f
 def choose_witnesses(svm: InstanceSVM, sizes: Array, positive: Array, max_iter: int) -> list[Array]:
     """Run MI-SVM, and return each round's witnesses."""
-    in_positive, history = np.repeat(positive, sizes), []
+    in_positive = np.repeat(positive, sizes)
+    history = []
     negatives = np.flatnonzero(~in_positive)
     witnesses = top_rows(svm.fit(in_positive, balanced=True), sizes)[positive]
     labels = np.arange(len(negatives) + len(witnesses)) >= len(negatives)
@@ -102,38 +106,9 @@ def promising_rows(scores: Array, sizes: Array, max_instances: int) -> Array:
     priority[np.lexsort((-scores, owners))[place < (kept[owners] + 1) // 2]] = 2
     return np.sort(np.lexsort((-priority, owners))[place < kept[owners]])
 
-# %% ../../nbs/baselines/04_misvm.ipynb #ec6af98b
-class _TopInstanceClassifier(PointClassifier):
-    support_vectors_: Any
-    dual_coef_: Array
-    gamma_: float
-    intercept_: float
-
-    def _scorer(self) -> Callable[[Points], Array]:
-        centres, alpha = self._restored(self.support_vectors_), self._tensor(self.dual_coef_)
-        return lambda x: (
-            kernel_product(x, centres, self.gamma_, alpha).cpu().numpy() + self.intercept_
-        )
-
-    def _f(self, bags: Bags) -> Array:
-        f = self._scorer()
-        return np.concatenate([f(x) for _, x in self._pieces(bags)])
-
-    def _margins(self, bags: Bags) -> Array:
-        return bag_maxima(self._f(bags), bags.sizes)
-
-    def instance_scores(self, bags: BagsLike) -> list[Array]:
-        """f for each instance, above zero where the instance is called positive."""
-        bags = self._check(bags)
-        return bags.split(self._f(bags))
-
-    def treatment(self, bags: BagsLike) -> Treatment:
-        """A function from candidates to the margins of `bags` with each candidate added."""
-        margins, f = self._margins(self._check(bags)), self._scorer()
-        return lambda candidates: np.maximum(f(self._points(candidates))[:, None], margins)
-
 # %% ../../nbs/baselines/04_misvm.ipynb #9f5e8ebd
-class MiSVM(_TopInstanceClassifier):
+@dataclass(kw_only=True, eq=False, repr=False)
+class MiSVM(BagClassifier):
     """An SVM on instances whose labels it infers. A bag gets the score of its top instance.
 
     - `variant`: "mi" labels every instance (mi-SVM); "MI" picks one witness per bag (MI-SVM).
@@ -149,45 +124,65 @@ class MiSVM(_TopInstanceClassifier):
     - `random_state`: has no effect, as nothing is random.
     """
 
-    def __init__(
-        self,
-        *,
-        variant: Literal["mi", "MI"] = "mi",
-        width: float = 0.5,
-        C: float = 1.0,
-        max_iter: int = 20,
-        max_instances: int | Literal["auto"] | None = "auto",
-        refit_intercept: bool = True,
-        scale: Scale = "range",
-        pos_label: Any = None,
-        device: str = "auto",
-        random_state: int | None = None,
-    ) -> None:
-        self.variant, self.width, self.C, self.max_iter = variant, width, C, max_iter
-        self.refit_intercept, self.scale, self.pos_label = refit_intercept, scale, pos_label
-        self.max_instances, self.device, self.random_state = max_instances, device, random_state
+    variant: Literal["mi", "MI"] = "mi"
+    width: float = 0.5
+    C: float = 1.0
+    max_iter: int = 20
+    max_instances: int | Literal["auto"] | None = "auto"
+    refit_intercept: bool = True
+    scale: Scale = "range"
+    pos_label: Any = None
+    device: str = "auto"
+    random_state: int | None = None
 
     def _fit(self, bags: Bags, positive: Array) -> None:
         check_choice("variant", self.variant, ("mi", "MI"))
         check_choice("refit_intercept", self.refit_intercept, (True, False))
         check_positive(width=self.width, C=self.C)
         check_positive(max_iter=self.max_iter, whole=True)
-        self._fit_scaling(bags, positive)
+        space = Space.fit(bags, positive, self.scale, self.device)
+        space.keep_in(self)
         usual = MAX_HELD_INSTANCES if bags.is_sparse else 20_000
         limit = instance_limit(usual if self.max_instances == "auto" else self.max_instances, bags)
-        self.gamma_, few = self._gamma(bags, self.width), within_limit(bags, limit)
-        f = self._alternate(self._points(few.matrix), few.sizes, positive)
+        self.gamma_ = space.gamma(bags, self.width)
+        few = within_limit(bags, limit)
+        self._alternate(space.points(few.matrix), few.sizes, positive)
         if few.n_instances < bags.n_instances:
-            rows = promising_rows(self._f(bags), bags.sizes, limit)
-            self._alternate(self._gather(bags, rows), few.sizes, positive)
-            f = self._f(bags)
+            rows = promising_rows(self._scores(bags), bags.sizes, limit)
+            self._alternate(space.gather(bags, rows), few.sizes, positive)
         if self.refit_intercept:
-            self.intercept_ += best_shift(bag_maxima(f, bags.sizes), positive)
+            self.intercept_ += best_shift(self._margins(bags), positive)
 
-    def _alternate(self, x: Points, sizes: Array, positive: Array) -> Array:
+    def _alternate(self, x: Points, sizes: Array, positive: Array) -> None:
         svm = InstanceSVM(x, self.gamma_, self.C)
         alternate = impute_labels if self.variant == "mi" else choose_witnesses
         self.n_iter_ = len(alternate(svm, sizes, positive, self.max_iter))
         self.support_vectors_ = stored(x[svm.support])
-        self.dual_coef_, self.intercept_ = svm.alpha, svm.b
-        return svm.f
+        self.dual_coef_ = svm.alpha
+        self.intercept_: float = svm.b
+
+    def _scores(self, bags: Bags) -> Array:
+        f = kernel_expansion(self)
+        scores = torch.cat([f(x) for _, x in Space.of(self).pieces(bags)])
+        return scores.cpu().numpy() + self.intercept_
+
+    def _margins(self, bags: Bags) -> Array:
+        return bag_maxima(self._scores(bags), bags.sizes)
+
+    def _treatment(self, bags: Bags) -> Treatment:
+        margins = self._margins(bags)
+        f = kernel_expansion(self)
+
+        def treat(candidates: Array) -> Array:
+            alone = f(Space.of(self).points(candidates)).cpu().numpy() + self.intercept_
+            return np.maximum(alone[:, None], margins)
+
+        return treat
+
+    def instance_scores(self, bags: BagsLike) -> list[Array]:
+        """f for each instance, above zero where the instance is called positive."""
+        return self._highest_scores(bags)
+
+    def treatment(self, bags: BagsLike) -> Treatment:
+        """A function from candidates to the margins of `bags` with each candidate added."""
+        return self._highest_margins(bags)

@@ -40,7 +40,8 @@ class SparseMixture:
         sums = np.empty((owners.max() + 1, 2, *self.mu.shape))
         for k, (mu, sigma) in enumerate(zip(self.mu, self.sigma, strict=True)):
             pool = sparse.csr_array((shares[:, k], (owners, np.arange(len(owners)))))
-            n, first = pool.sum(axis=1)[:, None], (pool @ x).toarray()
+            n = pool.sum(axis=1)[:, None]
+            first = (pool @ x).toarray()
             second = (pool @ x.power(2)).toarray() - 2 * mu * first + n * mu**2
             sums[:, 0, k], sums[:, 1, k] = (
                 (first - n * mu) / sigma,
@@ -57,13 +58,15 @@ def fit_sparse_mixture(x: Any, n_components: int, floor: float, seed: Any) -> Sp
         mu = r.T @ x / n
         return SparseMixture(n[:, 0] / n.sum(), mu, np.sqrt(r.T @ squared / n - mu**2 + floor))
 
-    squared, likelihood = x.power(2), -np.inf
+    squared = x.power(2)
+    likelihood = -np.inf
     clusters = KMeans(n_components, n_init=1, random_state=seed).fit_predict(for_sklearn(x))
     mixture = estimate(np.eye(n_components)[clusters])
     for _ in range(100):
         joint = mixture.log_joint(x)
         mixture = estimate(softmax(joint, axis=1))
-        previous, likelihood = likelihood, logsumexp(joint, axis=1).mean()
+        previous = likelihood
+        likelihood = logsumexp(joint, axis=1).mean()
         if abs(likelihood - previous) < 1e-3:
             break
     return mixture
@@ -77,11 +80,11 @@ class SparseTreatment:
     """The margins of bags with these `sums` under weights `w`, with one more instance."""
 
     def __init__(self, mixture: SparseMixture, sums: Array, w: Array) -> None:
-        self.mixture, self.w, self.sums = mixture, w, np.ascontiguousarray(sums.T)
-        self.blanks, every = (
-            np.zeros((2, len(mixture.pi), len(sums))),
-            np.arange(mixture.mu.shape[1]),
-        )
+        self.mixture = mixture
+        self.w = w
+        self.sums = np.ascontiguousarray(sums.T)
+        self.blanks = np.zeros((2, len(mixture.pi), len(sums)))
+        every = np.arange(mixture.mu.shape[1])
         for k, blank in np.ndindex(len(mixture.pi), len(mixture.pi)):
             for columns in np.array_split(every, 1 + sums.size // 2**22):
                 self.blanks[:, blank] += self._parts(k, columns, 0, is_added=k == blank)
@@ -90,7 +93,8 @@ class SparseTreatment:
         """What these columns of component k add to the numerator and the squared denominator."""
         pi, mu, sigma = self.mixture.pi, self.mixture.mu, self.mixture.sigma
         t, places = (values - mu[k, columns]) / sigma[k, columns], k * mu.shape[1] + columns
-        places, g = np.r_[places, mu.size + places], np.r_[t, (t**2 - 1) / 2**0.5] / pi[k] ** 0.5
+        places = np.r_[places, mu.size + places]
+        g = np.r_[t, (t**2 - 1) / 2**0.5] / pi[k] ** 0.5
         total = self.sums[places] + is_added * g[:, None]
         return np.array([self.w[places] @ _root(total), np.abs(total).sum(axis=0)])
 
@@ -102,8 +106,10 @@ class SparseTreatment:
 
     def treat(self, x: Any, b: float, exact: Callable[[Any], Array]) -> Array:
         """(candidates, bags) for `SparseRows`. Those that components share go to `exact`."""
-        r, table = softmax(self.mixture.log_joint(x.table), axis=1), x.table
-        margins, is_shared = np.empty((len(r), self.sums.shape[1])), r.max(axis=1) < 1 - 1e-14
+        r = softmax(self.mixture.log_joint(x.table), axis=1)
+        table = x.table
+        margins = np.empty((len(r), self.sums.shape[1]))
+        is_shared = r.max(axis=1) < 1 - 1e-14
         for i in np.flatnonzero(~is_shared):
             row = slice(table.indptr[i], table.indptr[i + 1])
             margins[i] = self.margins(int(r[i].argmax()), table.indices[row], table.data[row]) + b

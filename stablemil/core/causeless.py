@@ -32,8 +32,10 @@ def _sample(bags: Bags, codes: Array) -> tuple[Bags, Array]:
 def _by_prototypes(bags: Bags, own: Array, folds: Array) -> Array:
     rows = bags.rows_of(np.flatnonzero(own))
     rows = rows[np.sort(np.random.default_rng(0).permutation(len(rows))[:1500])]
-    prototypes, donors = bags.matrix[rows], bags.owners[rows]
-    lengths, scores = np.square(prototypes).sum(axis=1), np.empty(len(bags))
+    prototypes = bags.matrix[rows]
+    donors = bags.owners[rows]
+    lengths = np.square(prototypes).sum(axis=1)
+    scores = np.empty(len(bags))
     nearest = [(np.square(x).sum(1)[:, None] - 2 * x @ prototypes.T).min(0) + lengths for x in bags]
     ranks = rankdata(-np.round(nearest, 6), axis=0)  # (bags, prototypes)
     for train in folds:
@@ -44,7 +46,9 @@ def _by_prototypes(bags: Bags, own: Array, folds: Array) -> Array:
 
 # %% ../../nbs/core/04_causeless.ipynb #bd415fef
 def _by_direction(bags: Bags, own: Array, folds: Array) -> Array:
-    x, owners, scores = bags.matrix, bags.owners, np.empty(len(bags))
+    x = bags.matrix
+    owners = bags.owners
+    scores = np.empty(len(bags))
     for train in folds:
         rest, target = x[(train & ~own)[owners]], x[(train & own)[owners]]
         spread = np.atleast_2d(np.cov(rest.T))
@@ -65,7 +69,8 @@ def presence_and_absence(bags: Bags, codes: Array) -> tuple[Array, Array]:
     """Two held-out AUCs for each class. `codes` numbers the classes from 0."""
     few, codes = _sample(bags, codes)
     folds = np.arange(len(few)) % 5 != np.arange(5)[:, None]
-    classes, ranks = codes == np.arange(codes.max() + 1)[:, None], []
+    classes = codes == np.arange(codes.max() + 1)[:, None]
+    ranks = []
     for own in classes:
         probes = [probe(few, own, folds) for probe in (_by_prototypes, _by_direction)]
         ranks.append(rankdata(max(probes, key=partial(_auc, own=own))))

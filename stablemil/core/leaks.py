@@ -52,7 +52,7 @@ def find_leaks(bags: Bags, labels: Array) -> dict[int, str]:
 def warn_of_leaks(bags: Bags, labels: Array) -> None:
     """Give one `LeakWarning` if any feature leaks the label."""
     if leaks := list(find_leaks(bags, labels).values()):
-        more = f" {len(leaks)} features leak in all." * (len(leaks) > 1)
+        more = f" {len(leaks)} features leak in all." if len(leaks) > 1 else ""
         warn_user(leaks[0] + more, LeakWarning)
 
 # %% ../../nbs/core/02_leaks.ipynb #2c8b6024

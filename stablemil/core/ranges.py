@@ -46,6 +46,6 @@ def find_strays(bags: Bags, usual: Array | None) -> str | None:
     return (
         f"Feature {feature_name(bags, first)} is typically {median[first]:.4g} in these bags, but "
         f"lay between about {low[first]:.4g} and {high[first]:.4g} in training. "
-        + f"{count:,} features are that far out. " * (count > 1)
+        + (f"{count:,} features are that far out. " if count > 1 else "")
         + "Check the units and the encoder, as the model's answers may mean nothing."
     )

@@ -122,7 +122,8 @@ def extremes(table: Any, groups: Array, lows: Array, highs: Array) -> None:
 def ranges(bags: Bags, groups: Array) -> tuple[Array, Array]:
     """The lowest and highest values, (groups, features), given each bag's group from 0 up."""
     lows = np.full((groups.max() + 1, bags.n_features), np.inf)
-    highs, owners = -lows, bags.owners
+    highs = -lows
+    owners = bags.owners
     for rows, table in pieces(bags):
         extremes(table, groups[owners[rows]], lows, highs)
     return lows, highs

@@ -22,7 +22,9 @@ def _warn_of_wild_values(bags: Bags, columns: Array, lows: Array, highs: Array) 
     high, low = np.sort(highs, axis=0), np.sort(lows, axis=0)
     usual = high[-2] - low[1]  # the range, but for the most extreme bag at each end
     is_dense = np.median(highs - lows, axis=0) > usual / 10  # a sparse feature is all outliers
-    for feature in np.flatnonzero(is_dense & (high[-1] - low[0] > 5 * usual) & (usual > 0))[:1]:
+    is_stretched = is_dense & (high[-1] - low[0] > 5 * usual) & (usual > 0)
+    if is_stretched.any():
+        feature = int(is_stretched.argmax())
         extremes = np.r_[highs[:, feature], lows[:, feature]]
         wildest = np.abs(extremes - high[-2, feature]).argmax()
         warn_user(
@@ -36,7 +38,9 @@ def _warn_of_wild_values(bags: Bags, columns: Array, lows: Array, highs: Array) 
 # %% ../../nbs/core/09_survey.ipynb #e316fc50
 def sums_and_extremes(bags: Bags) -> tuple[Array, Array, Array]:
     """Each feature's sum, and its lowest and highest value in each bag: (bags, features)."""
-    total, owners, parts = np.zeros(bags.n_features), bags.owners, []
+    total = np.zeros(bags.n_features)
+    owners = bags.owners
+    parts = []
     for rows, x in dense_pieces(bags):
         starts = np.flatnonzero(np.diff(owners[rows], prepend=-1))
         total += x.sum(axis=0, dtype=np.float64)

@@ -77,7 +77,8 @@ class InstanceTransformer(TransformerMixin, BaseEstimator, auto_wrap_output_keys
         layout, bags = outline(bags, strict=False)
         rows, _ = even_rows(layout.sizes, instance_limit(self.max_instances, layout))
         if isinstance(bags, Bags):
-            table, names = gather(bags, rows, "Set max_instances."), bags.feature_names
+            table = gather(bags, rows, "Set max_instances.")
+            names = bags.feature_names
         else:
             table = _stacked(bags, layout.ids.tolist())
             names = getattr(table, "columns", None)
@@ -86,12 +87,25 @@ class InstanceTransformer(TransformerMixin, BaseEstimator, auto_wrap_output_keys
         target = None if y is None else check_per_bag(y, layout, "label")[layout.owners[rows]]
         self.transformer_ = clone(self.transformer).fit(_named(table, names, wanted), target)
         self.columns_ = wanted
+        self.n_features_in_ = table.shape[1] if table.ndim > 1 else 1
         return self
+
+    @property
+    def feature_names_in_(self) -> Array:
+        if self.columns_ is None:
+            raise AttributeError("The bags that this was fitted on had no feature names.")
+        return self.columns_
+
+    def get_feature_names_out(self, input_features: ArrayLike | None = None) -> Array:
+        """The names that the fitted transformer gives its features."""
+        check_is_fitted(self)
+        return self.transformer_.get_feature_names_out(input_features)
 
     def transform(self, bags: Any) -> Bags:
         """The same bags in memory, with each instance transformed."""
         check_is_fitted(self)
-        (layout, bags), parts = outline(bags, strict=False), []
+        (layout, bags) = outline(bags, strict=False)
+        parts = []
         for table in _tables(layout, bags):
             parts.append(
                 self.transformer_.transform(_named(table, layout.feature_names, self.columns_))

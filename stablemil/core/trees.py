@@ -40,8 +40,11 @@ STEPS_PER_SWEEP = 4  # dropping the finished paths costs about as much as a step
 
 def _walk(x: Array, roots: Array, features: Array, thresholds: Array, children: Array) -> Array:
     """The leaf that each row of `x` reaches from each root, as (roots, rows)."""
-    nodes, starts = np.repeat(roots, len(x)), np.tile(np.arange(len(x)) * x.shape[1], len(roots))
-    leaves, paths, flat = np.empty_like(nodes), np.arange(len(nodes)), x.ravel()
+    nodes = np.repeat(roots, len(x))
+    starts = np.tile(np.arange(len(x)) * x.shape[1], len(roots))
+    leaves = np.empty_like(nodes)
+    paths = np.arange(len(nodes))
+    flat = x.ravel()
     while len(paths):
         for _ in range(STEPS_PER_SWEEP):
             asked = features.take(nodes, mode="clip")
@@ -71,7 +74,8 @@ class Trees:
     children: Array
 
     def __post_init__(self) -> None:
-        arrays, n = (self.features, self.values, self.children), np.size(self.children)
+        arrays = (self.features, self.values, self.children)
+        n = np.size(self.children)
         layout = [(getattr(a, "dtype", None), np.shape(a)) for a in arrays]
         if layout != [(np.int32, (n,)), (np.float32, (n,)), (np.int32, (n,))]:
             raise ValueError("The trees are damaged: their arrays have the wrong type or length.")
@@ -94,7 +98,8 @@ class Trees:
         features = np.concatenate([tree.feature for tree in trees]).clip(0)
         thresholds = _rounded_down(np.concatenate([tree.threshold for tree in trees]))
         answers = np.concatenate([tree.value[:, 0, -1] for tree in trees])
-        values, order = np.where(children == places, answers, thresholds), np.argsort(places)
+        values = np.where(children == places, answers, thresholds)
+        order = np.argsort(places)
         return cls(
             len(trees),
             int(trees[0].n_features),

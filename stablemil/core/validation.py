@@ -31,24 +31,28 @@ class PositiveClassWarning(UserWarning):
 
 
 class WeakSignalWarning(UserWarning):
-    """A fit found little or no evidence of a cause."""
+    """A fit found little or no sign of a cause."""
 
 
 def warn_user(message: str, category: type[Warning] = UserWarning) -> None:
     """`warnings.warn`, attributed to the first caller outside this package."""
-    frame, level = inspect.currentframe(), 1
+    frame = inspect.currentframe()
+    level = 1
     while frame and frame.f_globals.get("__name__", "").startswith(("stablemil.", "contextlib")):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level = level + 1
     warnings.warn(message, category, stacklevel=level)
 
 # %% ../../nbs/core/00_validation.ipynb #3855f94d
 def _listed(names: list[str]) -> str:
-    return ", ".join(map(repr, names[:5])) + f" and {len(names) - 5} more" * (len(names) > 5)
+    first = ", ".join(map(repr, names[:5]))
+    return f"{first} and {len(names) - 5} more" if len(names) > 5 else first
 
 
 def _respelled(names: list[str], needed: list[str]) -> list[str]:
     """`names`, with each one that differs from a lacking column only in letter case corrected."""
-    lacking, known = set(needed) - set(names), set(needed)
+    lacking = set(needed) - set(names)
+    known = set(needed)
     spellings = {name.casefold(): name for name in lacking}
     if len(spellings) < len(lacking):  # two needed columns differ only in case
         return names
@@ -60,7 +64,9 @@ def match_columns(given: Iterable[Any], wanted: Iterable[Any]) -> list[int] | No
     names, needed = [str(name) for name in given], [str(name) for name in wanted]
     if (names := _respelled(names, needed)) == needed:
         return None
-    places, counts, known = {name: i for i, name in enumerate(names)}, Counter(names), set(needed)
+    places = {name: i for i, name in enumerate(names)}
+    counts = Counter(names)
+    known = set(needed)
     if missing := [name for name in needed if name not in places]:
         raise ValueError(f"The bags lack columns that the model needs: {_listed(missing)}.")
     if len(known) < len(needed) or any(counts[name] > 1 for name in needed):

@@ -73,7 +73,8 @@ class Packer:
             return {"type": "objects", "shape": value.shape, "items": items}
         order: Any = "F" if np.isfortran(value) else "C"
         flat = value.astype(value.dtype.newbyteorder("<"), copy=False).ravel(order)
-        dtype, name = flat.dtype.str, str(len(self.arrays))
+        dtype = flat.dtype.str
+        name = str(len(self.arrays))
         if not (_NUMBERS.fullmatch(dtype) or _RAW.fullmatch(dtype)):
             return self.other(value.dtype, where)
         self.arrays[name] = flat.view(np.uint8) if _RAW.fullmatch(dtype) else flat

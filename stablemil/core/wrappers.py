@@ -44,10 +44,12 @@ def steps_and_core(fitted: Any) -> tuple[list[Any], Any]:
 
 def causal_labels(fitted: Any) -> list[Any]:
     """The classes whose bags hold a cause. If the model doesn't say: the last of two, or all."""
-    classes, core = np.asarray(getattr(fitted, "classes_", [0, 1])).tolist(), layers(fitted)[-1]
+    classes = np.asarray(getattr(fitted, "classes_", [0, 1])).tolist()
+    core = layers(fitted)[-1]
     given: Any = getattr(core, "pos_label_", getattr(core, "pos_label", None))
     named = np.ravel(given).tolist()
-    return [name for name in classes if name in named] or classes[len(classes) == 2 :]
+    assumed = classes[1:] if len(classes) == 2 else classes
+    return [name for name in classes if name in named] or assumed
 
 # %% ../../nbs/core/14_wrappers.ipynb #df9d0035
 class Listed(list[Any]):

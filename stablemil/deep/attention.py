@@ -14,11 +14,11 @@ import torch
 from scipy.special import expit
 from torch import Tensor, nn
 
-from ..core.estimator import Treatment
 from ..core.segments import Segments
+from ..core.several_classes import Treatment
 from ..core.validation import BagsLike, check_choice, check_positive
 from ..data.bags import Array, Bags
-from .estimator import DeepClassifier
+from .estimator import DeepClassifier, with_shared_settings
 from .networks import Encoder
 from .training import BagNetwork
 
@@ -28,7 +28,8 @@ class AttentionHead(nn.Module):
 
     def __init__(self, width: int, size: int, gated: bool) -> None:
         super().__init__()
-        self.V, self.U = nn.Linear(width, size), nn.Linear(width, size) if gated else None
+        self.V = nn.Linear(width, size)
+        self.U = nn.Linear(width, size) if gated else None
         self.w, self.c = nn.Linear(size, 1, bias=False), nn.Linear(width, 1)
 
     def forward(self, h: Tensor) -> Tensor:
@@ -39,7 +40,8 @@ class AttentionHead(nn.Module):
 class AttentionNetwork(BagNetwork):
     def __init__(self, encoder: Encoder, size: int, gated: bool) -> None:
         super().__init__()
-        self.encoder, self.head = encoder, AttentionHead(encoder.width, size, gated)
+        self.encoder = encoder
+        self.head = AttentionHead(encoder.width, size, gated)
 
     def describe(self, x: Tensor) -> Tensor:
         return self.head(self.encoder(x))
@@ -67,10 +69,12 @@ class AttendingClassifier(DeepClassifier):
     ) -> list[Array]:
         """The classifier's logit for each instance, or its attention weight within its bag."""
         check_choice("kind", kind, ("classifier", "weights"))
-        bags = self._check(bags)
+        return self._highest_scores(bags, kind=kind)
+
+    def _scores(self, bags: Bags, kind: str = "classifier") -> Array:
         assert isinstance(self.network_, AttentionNetwork)
         weights, logits = self._pooled(bags, self.network_.attend)
-        return bags.split(weights if kind == "weights" else logits)
+        return weights if kind == "weights" else logits
 
 # %% ../../nbs/deep/07_attention.ipynb #dfe5e332
 def treated_margins(a: Array, s: Array, totals: Array, margins: Array) -> Array:
@@ -78,6 +82,7 @@ def treated_margins(a: Array, s: Array, totals: Array, margins: Array) -> Array:
     return margins + expit(a[:, None] - totals) * (s[:, None] - margins)
 
 # %% ../../nbs/deep/07_attention.ipynb #4806cc62
+@with_shared_settings
 class AttentionMIL(AttendingClassifier):
     """A classifier on the attention-weighted mean of a bag's instances.
 
@@ -91,9 +96,12 @@ class AttentionMIL(AttendingClassifier):
 
     def treatment(self, bags: BagsLike) -> Treatment:
         """A function from candidates to the margins of `bags` with each candidate added."""
+        return self._highest_margins(bags)
 
+    def _treatment(self, bags: Bags) -> Treatment:
         def summarise(described: Tensor, bags: Segments) -> tuple[Tensor, Tensor]:
-            top = bags.max(a := described[:, 0])
+            a = described[:, 0]
+            top = bags.max(a)
             totals = top + bags.sum((a - top[bags.owners]).exp()).log()
             return totals, self.network_.pool(described, bags)[0]
 
@@ -101,5 +109,5 @@ class AttentionMIL(AttendingClassifier):
             a, s = self._pooled(Bags.from_sizes(x, np.ones(len(x), dtype=int)), summarise)
             return treated_margins(a, s, totals, margins)
 
-        totals, margins = self._pooled(self._check(bags), summarise)
+        totals, margins = self._pooled(bags, summarise)
         return treat

@@ -6,17 +6,18 @@
 __all__ = ['STANDARD', 'ABLATIONS', 'Gaussian', 'GaussianLayer', 'CausalNetwork', 'CausalMIL']
 
 # %% ../../nbs/deep/09_causalmil.ipynb #8306a027
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
 from ..core.segments import Segments
+from ..core.several_classes import side_by_side
 from ..core.validation import BagsLike, check_choice, check_positive
 from ..data.bags import Array, Bags
 from .batches import Batch
-from .estimator import check_weights
+from .estimator import check_weights, with_shared_settings
 from .max_pooling import MaxPooled, MaxPooledClassifier, logit_layer
 from .networks import Encoder
 from .training import BagNetwork, Losses
@@ -65,7 +66,9 @@ class CausalNetwork(MaxPooled):
         self, encoder: Encoder, decoder: nn.Module, settings: "CausalMIL", vote_weight: float = 0
     ) -> None:
         super().__init__(vote_weight)
-        self.encoder, self.decoder, size = encoder, decoder, settings.latent_size
+        self.encoder = encoder
+        self.decoder = decoder
+        size = settings.latent_size
         self.posterior = GaussianLayer(encoder.width, size, start=-4)
         self.bag_prior = GaussianLayer(encoder.width, 1 if settings.prior == "scalar" else size)
         self.classifier = logit_layer(size)
@@ -91,13 +94,17 @@ class CausalNetwork(MaxPooled):
         return p if self.conditional else Gaussian(p.mean * 0, p.log_variance * 0)
 
     def losses(self, batch: Batch) -> tuple[Losses, Tensor]:
-        (rho, beta, alpha), h = self.weights, self.encoder(batch.x)
-        q, p = self.posterior.gaussian(h), self.prior(h, batch.bags)
+        (rho, beta, alpha) = self.weights
+        h = self.encoder(batch.x)
+        q = self.posterior.gaussian(h)
+        p = self.prior(h, batch.bags)
         z = q.sample() if beta else q.mean
         logits = self.classifier(z)[:, 0]
         # `argmax` gives rows of the batch, not positions within a bag.
         rows = batch.bags.argmax(logits.detach().nan_to_num()) if self.targeted else slice(None)
-        q, z, own = q[rows], z[rows], p[batch.bags.owners[rows]]
+        q = q[rows]
+        z = z[rows]
+        own = p[batch.bags.owners[rows]]
         kl = q.log_density(z) - own.log_density(z) if self.sampled_kl else q.kl(own)
         losses = self.classify(logits, batch)
         losses["reconstruction"] = (self.decoder(z) - batch.x[rows]).square().mean()
@@ -108,37 +115,25 @@ class CausalNetwork(MaxPooled):
         return losses, logits
 
 # %% ../../nbs/deep/09_causalmil.ipynb #6276d50f
-@dataclass(kw_only=True, eq=False, repr=False)
-class _Objective(MaxPooledClassifier):
-    latent_size: int = 24
-    prior: Literal["coordinate", "scalar", "standard"] = "coordinate"
-    decode: Literal["selected", "all"] = "selected"
-    reconstruction_weight: float = 100.0
-    kl_weight: float = 1.0
-    classifier_weight: float = 1000.0
-    vote_weight: float | Literal["auto"] = "auto"
-    sampled_kl: bool = False
-
-    def _check_objective(self) -> None:
-        check_positive(latent_size=self.latent_size, whole=True)
-        check_choice("prior", self.prior, ("coordinate", "scalar", "standard"))
-        check_choice("decode", self.decode, ("selected", "all"))
-        check_choice("sampled_kl", self.sampled_kl, (True, False))
-        check_weights(reconstruction_weight=self.reconstruction_weight, kl_weight=self.kl_weight)
-        check_weights(classifier_weight=self.classifier_weight)
-
-    def _screens(self) -> bool:
-        return super()._screens() and self.decode == "selected"
-
-
 _PAPER: dict[str, Any] = {
-    **{"prior": "scalar", "sampled_kl": True, "reconstruction_weight": 1.0, "vote_weight": 0.0},
-    **{"epochs": 200, "batch_size": 32, "learning_rate": 1e-3, "weight_decay": 1e-4},
-    **{"anneal": False, "augment": None, "screen": False, "encoder": "paper"},
+    "encoder": "paper",
+    "prior": "scalar",
+    "sampled_kl": True,
+    "reconstruction_weight": 1.0,
+    "vote_weight": 0.0,
+    "epochs": 200,
+    "batch_size": 32,
+    "learning_rate": 1e-3,
+    "weight_decay": 1e-4,
+    "anneal": False,
+    "augment": None,
+    "screen": False,
 }
 
 # %% ../../nbs/deep/09_causalmil.ipynb #4c45b877
-class CausalMIL(_Objective):
+@with_shared_settings
+@dataclass(kw_only=True, eq=False, repr=False)
+class CausalMIL(MaxPooledClassifier):
     """A variational autoencoder whose latents are classified, and max-pooled over the bag.
 
     - `latent_size`: the number of latent factors.
@@ -147,10 +142,18 @@ class CausalMIL(_Objective):
     - `reconstruction_weight`, `kl_weight`, `classifier_weight`: ρ, β and α in the loss.
     - `vote_weight`: the weight of each instance's vote. "auto" grows with the training set.
     - `sampled_kl`: estimate the instance's divergence from one sample, not in closed form.
-    - `screen`: whether an epoch leaves out most instances that scored low in the last.
+    - `screen`: whether an epoch skips most instances that scored low in the last.
     """
 
-    network_: CausalNetwork
+    latent_size: int = 24
+    prior: Literal["coordinate", "scalar", "standard"] = "coordinate"
+    decode: Literal["selected", "all"] = "selected"
+    reconstruction_weight: float = 100.0
+    kl_weight: float = 1.0
+    classifier_weight: float = 1000.0
+    vote_weight: float | Literal["auto"] = "auto"
+    sampled_kl: bool = False
+    network_: CausalNetwork = field(init=False)
 
     @classmethod
     def from_paper(cls, **parameters: Any) -> Self:
@@ -161,26 +164,38 @@ class CausalMIL(_Objective):
         """
         return cls(**_PAPER | parameters)
 
+    def _skips(self) -> bool:
+        return self.screen and self.decode == "selected"
+
     def _network(self) -> BagNetwork:
-        self._check_objective()
+        check_positive(latent_size=self.latent_size, whole=True)
+        check_choice("prior", self.prior, ("coordinate", "scalar", "standard"))
+        check_choice("decode", self.decode, ("selected", "all"))
+        check_choice("sampled_kl", self.sampled_kl, (True, False))
+        check_weights(reconstruction_weight=self.reconstruction_weight, kl_weight=self.kl_weight)
+        check_weights(classifier_weight=self.classifier_weight)
         return CausalNetwork(
             self._encoder(), self._decoder(self.latent_size), self, self.vote_weight_
         )
 
     def transform(self, bags: BagsLike) -> Bags:
         """The same bags, with each instance's mean latents as its features."""
-        bags = self._check(bags)
+        return side_by_side(self._ask_each(bags, CausalMIL._latents))
+
+    def _latents(self, bags: Bags) -> Bags:
         return bags.with_instances(self._each(bags, self.network_.latents).cpu().numpy())
 
     def reconstruct(self, bags: BagsLike) -> list[Array]:
         """Each bag as the decoder draws it from those latents, in the units of the input."""
-        bags, network = self._check(bags), self.network_
+        bags = self._check(bags)
+        network = self.network_
         drawn = self._each(bags, lambda x: network.decoder(network.latents(x))).cpu().numpy()
         return bags.split(self._unscaled(drawn))
 
     def prior_parameters(self, bags: BagsLike) -> tuple[Array, Array]:
         """The mean and the log-variance of each bag's prior, each (bags, latent_size)."""
-        bags, network = self._check(bags), self.network_
+        bags = self._check(bags)
+        network = self.network_
 
         def pool(h: Tensor, segments: Segments) -> tuple[Tensor, ...]:
             p = network.prior(h, segments)

@@ -34,7 +34,8 @@ class PriorRank:
 
 # %% ../../nbs/deep/11_identifiability.ipynb #8f09d907
 def _rank(mean: Array, variance: Array, tolerance: float = 0.01) -> PriorRank:
-    n_bags, needed = len(mean), 2 * mean.shape[1]
+    n_bags = len(mean)
+    needed = 2 * mean.shape[1]
     if n_bags <= needed:
         raise ValueError(f"A rank of {needed} takes at least {needed + 1} bags, not {n_bags}.")
     pooled = mean.var(axis=0) + variance.mean(axis=0)

@@ -16,6 +16,7 @@ from ..core.kernels import blocks
 from ..core.segments import Segments
 from ..core.validation import check_choice
 from .attention import AttendingClassifier, AttentionNetwork
+from .estimator import with_shared_settings
 from .networks import Encoder
 from .training import BagNetwork
 
@@ -39,7 +40,8 @@ MAX_KEYS = 1024
 class SelfAttention(nn.Module):
     def __init__(self, width: int, kernel: Kernel) -> None:
         super().__init__()
-        self.kernel, self.sizes = kernel, [max(1, width // 8)] * 2 + [width]
+        self.kernel = kernel
+        self.sizes = [max(1, width // 8)] * 2 + [width]
         self.project = nn.Linear(width, sum(self.sizes))
         self.gamma, self.log_alpha = nn.Parameter(torch.zeros(())), nn.Parameter(torch.zeros(()))
 
@@ -50,7 +52,8 @@ class SelfAttention(nn.Module):
             if len(k) > MAX_KEYS:
                 ranks = torch.arange(MAX_KEYS, device=k.device) * len(k) // MAX_KEYS
                 chosen = k.square().sum(1).argsort()[ranks]
-                k, v = k[chosen], v[chosen]
+                k = k[chosen]
+                v = v[chosen]
             for rows in blocks(len(q), len(k), q.device):
                 mixed.append(affinity(q[rows], k, self.kernel, self.log_alpha.exp()).softmax(1) @ v)
         return h + self.gamma * torch.cat(mixed)
@@ -68,6 +71,7 @@ class KernelAttentionNetwork(AttentionNetwork):
         return super().attend(self.head(self.mix(described, bags)), bags)
 
 # %% ../../nbs/deep/08_kernel_attention.ipynb #728794b7
+@with_shared_settings
 @dataclass(kw_only=True, eq=False, repr=False)
 class KernelAttentionMIL(AttendingClassifier):
     """Attention MIL, after a layer in which the instances of a bag attend to each other.

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from ..core.estimator import Treatment
 from ..core.segments import Segments
+from ..core.several_classes import Treatment
 from ..core.validation import BagsLike, check_choice
 from ..data.bags import Array, Bags
 from .batches import Batch
-from .estimator import DeepClassifier, check_weights
+from .estimator import DeepClassifier, check_weights, with_shared_settings
 from .networks import Encoder
 from .training import BagNetwork, Losses, cross_entropy
 
@@ -35,8 +35,9 @@ class Votes(nn.Module):
 
     def forward(self, logits: Tensor, batch: Batch) -> Tensor:
         votes = softplus(logits + 10 * self.shift) - softplus(10 * self.rate)
-        y, prior = batch.y[batch.bags.owners], torch.full_like(votes, batch.prior)
-        # Measured from the prior, an instance that screening left out would add almost nothing.
+        y = batch.y[batch.bags.owners]
+        prior = torch.full_like(votes, batch.prior)
+        # Measured from the prior, an instance that was skipped would add almost nothing.
         excess = cross_entropy(prior + votes, y, reduction="none") - cross_entropy(
             prior, y, reduction="none"
         )
@@ -48,7 +49,8 @@ class MaxPooled(BagNetwork):
 
     def __init__(self, vote_weight: float) -> None:
         super().__init__()
-        self.vote_weight, self.votes = vote_weight, Votes()
+        self.vote_weight = vote_weight
+        self.votes = Votes()
 
     def pool(self, described: Tensor, bags: Segments) -> tuple[Tensor, Tensor]:
         return bags.max(described[:, 0]), described[:, 0]
@@ -70,7 +72,8 @@ def logit_layer(width: int) -> nn.Linear:
 class MiNetwork(MaxPooled):
     def __init__(self, encoder: Encoder, vote_weight: float = 0) -> None:
         super().__init__(vote_weight)
-        self.encoder, self.classifier = encoder, logit_layer(encoder.width)
+        self.encoder = encoder
+        self.classifier = logit_layer(encoder.width)
 
     def describe(self, x: Tensor) -> Tensor:
         return self.classifier(self.encoder(x))
@@ -92,12 +95,15 @@ class MaxPooledClassifier(DeepClassifier):
         check_choice("screen", self.screen, (True, False))
         super()._fit(bags, positive, *others)
 
-    def _screens(self) -> bool:
+    def _skips(self) -> bool:
         return self.screen
 
     def treatment(self, bags: BagsLike) -> Treatment:
         """A function from candidates to the margins of `bags` with each candidate added."""
-        margins = self._margins(self._check(bags))
+        return self._highest_margins(bags)
+
+    def _treatment(self, bags: Bags) -> Treatment:
+        margins = self._margins(bags)
 
         def treat(x: Array) -> Array:
             alone = self._margins(Bags.from_sizes(x, np.ones(len(x), dtype=int)))
@@ -106,11 +112,12 @@ class MaxPooledClassifier(DeepClassifier):
         return treat
 
 # %% ../../nbs/deep/06_max_pooling.ipynb #4f35bd0f
+@with_shared_settings
 class MiNet(MaxPooledClassifier):
     """A logit for each instance, and the largest for the bag.
 
     - `vote_weight`: the weight of the votes, or "auto". The published method has none.
-    - `screen`: whether an epoch leaves out most instances that scored low in the last.
+    - `screen`: whether an epoch skips most instances that scored low in the last.
     """
 
     def _network(self) -> BagNetwork:

@@ -16,7 +16,7 @@ from ..core.validation import BagsLike, check_positive
 from ..data.bags import Array
 from .batches import Batch
 from .causalmil import STANDARD, Gaussian, GaussianLayer
-from .estimator import DeepClassifier, check_weights
+from .estimator import DeepClassifier, check_weights, with_shared_settings
 from .max_pooling import logit_layer
 from .networks import Encoder
 from .training import BagNetwork, Losses, cross_entropy
@@ -60,6 +60,7 @@ class MIVAENetwork(BagNetwork):
         return {"loss": total, "classifier": fit, "reconstruction": error, "kl": kl}, logits
 
 # %% ../../nbs/deep/10_mivae.ipynb #c8553d18
+@with_shared_settings
 @dataclass(kw_only=True, eq=False, repr=False)
 class MIVAE(DeepClassifier):
     """A variational autoencoder with a latent for each instance and one for its bag.
@@ -79,7 +80,8 @@ class MIVAE(DeepClassifier):
 
     def reconstruct(self, bags: BagsLike) -> list[Array]:
         """Each bag as the decoder draws it from its mean latents, in the units of the input."""
-        bags, network = self._check(bags), self.network_
+        bags = self._check(bags)
+        network = self.network_
         assert isinstance(network, MIVAENetwork)
         (drawn,) = self._pooled(bags, lambda h, own: (network.decoder(network.latents(h, own)),))
         return bags.split(self._unscaled(drawn))

@@ -36,11 +36,14 @@ def image_encoder(shape: Shape) -> nn.Sequential:
     layers: list[nn.Module] = []
     while not layers or max(height, width) > 4:
         depth = len(layers) // 3
-        out, kernel = min(16 << depth, 128), 3 if depth else 5
+        out = min(16 << depth, 128)
+        kernel = 3 if depth else 5
         stride = 2 if depth or max(height, width) >= 16 else 1  # a tiny image has little to spare
         convolution = nn.Conv2d(channels, out, kernel, stride, kernel // 2, bias=False)
         layers += [convolution, nn.BatchNorm2d(out), nn.ReLU(inplace=True)]
-        channels, height, width = out, -(-height // stride), -(-width // stride)
+        channels = out
+        height = -(-height // stride)
+        width = -(-width // stride)
     dense = nn.Linear(channels * height * width, N_FEATURES)
     return nn.Sequential(*layers, nn.Flatten(), dense, nn.BatchNorm1d(N_FEATURES), nn.ReLU())
 
@@ -73,7 +76,8 @@ class Encoder(nn.Module):
 
     def __init__(self, layers: nn.Module, shape: Shape, channels_last: bool = False) -> None:
         super().__init__()
-        self.layers, self.use_bfloat16 = layers, False
+        self.layers = layers
+        self.use_bfloat16 = False
         self.channels_last = channels_last and len(shape) == 3
         if self.channels_last:
             self.to(memory_format=torch.channels_last)

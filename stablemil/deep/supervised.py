@@ -8,7 +8,7 @@ __all__ = ['SupervisedNet']
 # %% ../../nbs/deep/12_supervised.ipynb #4979c139
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -16,9 +16,9 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ..core.validation import BagsLike, check_choice, check_instance_labels
-from ..data.bags import Array
+from ..data.bags import Array, Bags
 from .batches import Batch
-from .estimator import DeepClassifier
+from .estimator import DeepClassifier, with_shared_settings
 from .max_pooling import MiNetwork
 from .networks import Encoder
 from .training import BagNetwork, Losses, cross_entropy
@@ -36,25 +36,28 @@ class _SupervisedNetwork(MiNetwork):
         return {"loss": loss}, logits.masked_fill(truth > 0, torch.inf)
 
 # %% ../../nbs/deep/12_supervised.ipynb #01f60d11
+@with_shared_settings
 @dataclass(kw_only=True, eq=False, repr=False)
 class SupervisedNet(DeepClassifier):
     """A yardstick that is told each training instance's label.
 
-    - `screen`: whether an epoch leaves out most ordinary instances that scored low in the last.
+    - `screen`: whether an epoch skips most ordinary instances that scored low in the last.
     """
 
     screen: bool = True
 
+    _can_be_saved = False
+
     def fit(self, bags: BagsLike, y: ArrayLike, instance_labels: Sequence[ArrayLike] = ()) -> Self:
         """Learn from bags, their labels, and for each bag an array that is true at its causes."""
         check_choice("screen", self.screen, (True, False))
-        with self._fitting(bags, y) as (bags, positive):
-            labels = check_instance_labels(instance_labels, bags)
-            self._is_witness = np.concatenate(labels).astype(bool)
-            self._fit(bags, positive, self._is_witness)
-        return self
+        return self._fit_classes(bags, y, instance_labels=instance_labels)
 
-    def _screens(self) -> bool:
+    def _fit(self, bags: Bags, positive: Array, *_: Array, instance_labels: Any = ()) -> None:
+        self._is_witness = np.concatenate(check_instance_labels(instance_labels, bags)).astype(bool)
+        super()._fit(bags, positive, self._is_witness)
+
+    def _skips(self) -> bool:
         return self.screen
 
     def _network(self) -> BagNetwork:

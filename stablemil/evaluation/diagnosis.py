@@ -33,7 +33,8 @@ def _has_two_values(bags: Bags, column: int) -> bool:
 
 def _near_leaks(bags: Bags, labels: Array) -> dict[int, str]:
     columns, common = common_columns(bags, share=0.1)
-    (_, lows, highs), found = sums_and_extremes(common), {}
+    (_, lows, highs) = sums_and_extremes(common)
+    found = {}
     is_flat = (lows == highs).all(axis=0)
     for label in np.unique(labels).tolist():
         own = labels == label
@@ -52,13 +53,17 @@ def _near_leaks(bags: Bags, labels: Array) -> dict[int, str]:
 def _leaks(bags: Bags, labels: Array) -> list[str]:
     bags = bags if bags.in_memory else thinned(bags, 10 * len(bags))
     found = list((_near_leaks(bags, labels) | find_leaks(bags, labels)).values())
-    return found[:5] + [f"{len(found) - 5} more features may leak the label."] * (len(found) > 5)
+    if len(found) > 5:
+        return [*found[:5], f"{len(found) - 5} more features may leak the label."]
+    return found
 
 # %% ../../nbs/evaluation/05_diagnosis.ipynb #0d61cdd4
 def _sites(sites: Array, labels: Array) -> list[str]:
-    known, classes = ~pd.isna(sites), np.unique(labels[~pd.isna(sites)]).tolist()
+    known = ~pd.isna(sites)
+    classes = np.unique(labels[~pd.isna(sites)]).tolist()
     for label in reversed(classes if len(classes) > 1 else []):
-        own, trait = labels[known] == label, f"have the label {label!r}"
+        own = labels[known] == label
+        trait = f"have the label {label!r}"
         if leak := find_site_leak(sites[known].astype(str), own, trait):
             return [leak]
     return []
@@ -66,7 +71,8 @@ def _sites(sites: Array, labels: Array) -> list[str]:
 
 def _sizes(bags: Bags, labels: Array) -> list[str]:
     for label in reversed(np.unique(labels).tolist()):
-        if _sorts(bags.sizes[:, None], own := labels == label)[0]:
+        own = labels == label
+        if _sorts(bags.sizes[:, None], own)[0]:
             return [
                 f"The size of a bag predicts its label: {np.median(bags.sizes[own]):g} instances "
                 f"is typical for {label!r}, and {np.median(bags.sizes[~own]):g} for the rest."
@@ -90,7 +96,8 @@ def diagnose(bags: BagsLike, y: ArrayLike | None = None) -> list[str]:
     - `bags`: their `sites` and `patients` are checked too, if they have any.
     - `y`: one label per bag, or None.
     """
-    bags, found = check_bags(bags), []
+    bags = check_bags(bags)
+    found = []
     if y is not None:
         labels = check_per_bag(y, bags, "label")
         if len(np.unique(labels)) == 1:

@@ -17,7 +17,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_is_fitted
 
-from ..core.several_classes import JOINS
+from ..core.several_classes import best_rows
 from ..core.streaming import bag_runs
 from ..core.validation import check_per_bag, class_codes
 from ..core.wrappers import causal_labels
@@ -70,7 +70,7 @@ def explain_in_parts(model: Any, bags: Bags, max_instances: int = 100_000) -> It
 
 def instance_table(model: Any, part: Part) -> pd.DataFrame:
     """One row per instance, as from `explain`, with its id and place where the bags have them."""
-    return JOINS["explain"](part.tables, model.pos_label_) if part.tables[1:] else part.tables[0]
+    return best_rows(part.tables, model.pos_label_)
 
 # %% ../../nbs/evaluation/08_findings.ipynb #a6d1c189
 KINDS = ("cause", "along", "against", "unrelated")
@@ -117,7 +117,8 @@ def _pictures(xy: Array, heat: Array, kinds: Array, max_side: int) -> tuple[Any,
     placed = np.isfinite(xy).all(axis=1)
     if not placed.any():
         return ()
-    grid, kinds = Grid.around(xy[placed], max_side), kinds[placed]
+    grid = Grid.around(xy[placed], max_side)
+    kinds = kinds[placed]
     side = grid.mean((kinds == ALONG) * 1.0 - (kinds == AGAINST))
     shown = [grid.highest(kinds == CAUSE) > 0, side >= 0.5, side <= -0.5, ~np.isnan(side)]
     roles = np.select(shown, range(len(KINDS)), len(KINDS)).astype(np.uint8)
@@ -149,14 +150,19 @@ class Concept:
         ranked = sorted([*self.examples[kind], (strength, instance)], key=lambda pair: -pair[0])
         self.examples[kind] = ranked[:N_EXAMPLES]
 
-# %% ../../nbs/evaluation/08_findings.ipynb #83f9ea98
+# %% ../../nbs/evaluation/08_findings.ipynb #ca18a76f
 PIXELS, MAX_SIDE = 12_000_000, 280  # a browser that shrinks a map would drop pixels
+_VALUES = ("score", "effect", "effect_low", "effect_high", "association")
 
 
-class _Calls:
+class Findings:
+    """A model's calls on some bags, and the evidence in the parts that have been added."""
+
     def __init__(self, model: Any, bags: Bags, y: ArrayLike | None, max_bags: int) -> None:
         check_explains(model)
-        self.model, self.bags, self.classes = model, bags, model.classes_.tolist()
+        self.model = model
+        self.bags = bags
+        self.classes = model.classes_.tolist()
         given = None if y is None else check_per_bag(y, bags, "label")
         self.labels = None if given is None else class_codes(given, bags.ids, self.classes)
         self.chances = model.predict_proba(bags)
@@ -172,13 +178,6 @@ class _Calls:
         self._is_shown = np.isin(np.arange(len(bags)), self.shown)
         self._rng = np.random.default_rng(0)
 
-# %% ../../nbs/evaluation/08_findings.ipynb #ca18a76f
-_VALUES = ("score", "effect", "effect_low", "effect_high", "association")
-
-
-class Findings(_Calls):
-    """A model's calls on some bags, and the evidence in the parts that have been added."""
-
     def add(self, part: Part) -> None:
         self.causal = "role" in part.tables[0]
         owners = part.first + np.arange(len(part.bags))
@@ -193,17 +192,21 @@ class Findings(_Calls):
         self, part: Part, owner: int, number: int, kinds: Array, values: dict[str, Array]
     ) -> None:
         start, stop = part.bags.offsets[owner - part.first :][:2]
-        kinds, values = kinds[start:stop], {name: v[start:stop] for name, v in values.items()}
-        concept, scores = self.concepts[number], values["score"]
+        kinds = kinds[start:stop]
+        values = {name: v[start:stop] for name, v in values.items()}
+        concept = self.concepts[number]
+        scores = values["score"]
         concept.counts[owner] = np.bincount(kinds, minlength=len(KINDS))
-        concept.medians[owner], concept.tops[owner] = np.median(scores), scores.max()
+        concept.medians[owner] = np.median(scores)
+        concept.tops[owner] = scores.max()
         if not self._is_shown[owner]:
             return
         ids, xy = (x if x is None else x[start:stop] for x in (part.bags.instance_ids, part.coords))
 
         def instance(i: int) -> Instance:
             place = xy[i].copy() if xy is not None and np.isfinite(xy[i]).all() else None
-            row, name = self.bags.offsets[owner] + i, i if ids is None else ids[i]
+            row = self.bags.offsets[owner] + i
+            name = i if ids is None else ids[i]
             own = {name: float(column[i]) for name, column in values.items()}
             return Instance(owner, row, name, place, KINDS[kinds[i]], own)
 

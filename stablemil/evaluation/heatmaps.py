@@ -45,7 +45,8 @@ class Grid:
         step *= np.ceil((xy - corner).max() / step / max_side + 1e-9)
         pixels = ((xy - corner) // step).astype(int)
         width, height = (pixels.max(axis=0) + 1).tolist()
-        (left, top), (right, bottom) = corner, corner + step * np.array([width, height])
+        (left, top) = corner
+        (right, bottom) = corner + step * np.array([width, height])
         return cls(pixels[:, ::-1], (height, width), (left, right, bottom, top))
 
     def highest(self, values: ArrayLike) -> Array:
@@ -56,7 +57,8 @@ class Grid:
 
     def mean(self, values: ArrayLike) -> Array:
         """Likewise the mean."""
-        flat, size = np.ravel_multi_index(tuple(self.pixels.T), self.shape), np.prod(self.shape)
+        flat = np.ravel_multi_index(tuple(self.pixels.T), self.shape)
+        size = np.prod(self.shape)
         sums = np.bincount(flat, np.asarray(values, dtype=float), size)
         counts = np.bincount(flat, minlength=size)
         return (sums / np.where(counts, counts, np.nan)).reshape(self.shape)

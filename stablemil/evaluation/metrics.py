@@ -20,7 +20,9 @@ from ..data.bags import Array
 # %% ../../nbs/evaluation/00_metrics.ipynb #bb28e5c5
 def _auc(model: Any, bags: Any, members: Array) -> float:
     """`members` is (classes, bags), and true where the bag is of that class."""
-    ways = ["decision_function", "predict_proba"][:: 1 if len(members) == 2 else -1]
+    ways = ["decision_function", "predict_proba"]
+    if len(members) > 2:
+        ways.reverse()
     if not (offered := [way for way in ways if hasattr(model, way)]):
         return np.nan
     scores = np.asarray(getattr(model, offered[0])(bags)).reshape(members.shape[1], -1).T
@@ -29,16 +31,20 @@ def _auc(model: Any, bags: Any, members: Array) -> float:
 
 
 def _bag_metrics(model: Any, bags: Any, ids: Array, y: Array) -> dict[str, float]:
-    is_right, classes = model.predict(bags) == y, np.asarray(model.classes_).tolist()
+    is_right = model.predict(bags) == y
+    classes = np.asarray(model.classes_).tolist()
     members = class_codes(y, ids, classes) == np.arange(len(classes))[:, None]
     balanced, auc = np.nan, np.nan
-    if len(recalls := [is_right[own].mean() for own in members if own.any()]) > 1:
-        balanced, auc = float(np.mean(recalls)), _auc(model, bags, members)
+    recalls = [is_right[own].mean() for own in members if own.any()]
+    if len(recalls) > 1:
+        balanced = float(np.mean(recalls))
+        auc = _auc(model, bags, members)
     return {"accuracy": is_right.mean(), "balanced_accuracy": balanced, "auc": auc}
 
 # %% ../../nbs/evaluation/00_metrics.ipynb #d25867e5
 def _is_cause(labels: Array, model: Any) -> Array:
-    classes, found = np.asarray(model.classes_).tolist(), set(labels.tolist())
+    classes = np.asarray(model.classes_).tolist()
+    found = set(labels.tolist())
     causal = causal_labels(model)
     if labels.dtype == bool:
         return labels
@@ -68,7 +74,8 @@ def _instance_metrics(model: Any, bags: Any, labels: list[Array]) -> dict[str, f
         raise ValueError(
             "The model adds or drops instances, so its scores do not match the labels."
         )
-    causes, pooled = _is_cause(np.concatenate(labels), model), np.concatenate(scores)
+    causes = _is_cause(np.concatenate(labels), model)
+    pooled = np.concatenate(scores)
     if causes.all() or not causes.any():
         return {"instance_ap": np.nan, "instance_auc": np.nan}
     return {

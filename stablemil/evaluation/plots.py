@@ -35,9 +35,11 @@ def _finish(ax: Axes) -> Axes:
 
 # %% ../../nbs/evaluation/04_plots.ipynb #2cf13fe7
 def _dots(runs: pd.DataFrame, metric: str, row: str, ax: Axes | None) -> Axes:
-    n_rows, n_methods = runs[row].nunique(), 1 if row == "method" else runs["method"].nunique()
+    n_rows = runs[row].nunique()
+    n_methods = 1 if row == "method" else runs["method"].nunique()
     height = 1 + max(n_rows * (0.2 + 0.1 * n_methods), 0.22 * n_methods)
-    ax, dodge = _axes(ax, height), n_methods > 1
+    ax = _axes(ax, height)
+    dodge = n_methods > 1
     shared = {"x": metric, "y": row, "hue": "method", "orient": "h", "ax": ax}
     sns.stripplot(runs, dodge=dodge, jitter=False, size=4.5, alpha=0.45, legend=False, **shared)
     sns.pointplot(

@@ -64,7 +64,8 @@ def _check_study(
 def _run(
     method: Any, study: _Study, split: Split, seed: int, key: dict[str, Any]
 ) -> dict[str, Any]:
-    (train, test), start = split, time.perf_counter()
+    (train, test) = split
+    start = time.perf_counter()
     known = {name: values[train] for name, values in study.known.items()}
     labels = study.instance_labels and [study.instance_labels[i] for i in test]
     test_bags = subset(study.bags, test)

@@ -44,7 +44,8 @@ _LEVELS = 15
 
 
 def _data_uri(image: Image.Image) -> str:
-    image.save(buffer := io.BytesIO(), "PNG")
+    buffer = io.BytesIO()
+    image.save(buffer, "PNG")
     return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
@@ -77,7 +78,8 @@ def _thumbnails(bags: Bags, instances: list[Instance]) -> dict[int, str]:
     shape = (1, *bags.instance_shape)[-3:]
     if len(shape) < 3 or shape[0] not in (1, 3) or min(shape[1:]) < 4:
         return {}
-    rows, pictures = [each.row for each in instances[:_MAX_THUMBNAILS]], {}
+    rows = [each.row for each in instances[:_MAX_THUMBNAILS]]
+    pictures = {}
     step = -(-max(shape[1:]) // 40)
     images = np.array([bags.take([row]).reshape(shape)[:, ::step, ::step] for row in rows])
     images = np.round(255 * (images - images.min()) / (np.ptp(images) or 1)).astype(np.uint8)
@@ -113,14 +115,16 @@ def _instance_view(each: Instance, bags: Bags, images: dict[int, str]) -> dict[s
 
 
 def _group_view(found: Findings, number: int, kind: int, images: dict[int, str]) -> dict[str, Any]:
-    bags, concept = found.bags, found.concepts[number]
+    bags = found.bags
+    concept = found.concepts[number]
     counts = concept.counts[:, kind]
     shares = counts > 0 if kind == CAUSE else counts / bags.sizes
     inside = (found.calls if found.labels is None else found.labels) == found.columns[number]
     within, without = (
         shares[side].mean() if side.any() and found.causal else None for side in (inside, ~inside)
     )
-    lead, by_site = 0 if within is None or without is None else within - without, []
+    lead = 0 if within is None or without is None else within - without
+    by_site = []
     if bags.sites is not None and kind != CAUSE:
         means = pd.Series(shares).groupby(bags.sites.astype(str)).mean()
         by_site = list(means.sort_values(ascending=False).items())
@@ -141,7 +145,9 @@ def _rings(closeup: Closeup, marked: list[bool]) -> list[dict[str, Any]]:
     """Where the listed instances are. A ring that would touch a better one is left out."""
     assert closeup.extent is not None
     left, right, bottom, top = closeup.extent
-    rings, taken, near = [], list[Array](), max(right - left, bottom - top) / 8
+    rings = []
+    taken = list[Array]()
+    near = max(right - left, bottom - top) / 8
     for rank, (each, is_marked) in enumerate(zip(closeup.tops, marked, strict=True), 1):
         if is_marked and each.xy is not None and all(np.hypot(*each.xy - p) > near for p in taken):
             x, y = 100 * (each.xy - (left, top)) / (right - left, bottom - top)
@@ -174,9 +180,13 @@ def _class_name(label: Any) -> str:
 
 
 def _bag_view(found: Findings, owner: int, images: dict[int, str]) -> dict[str, Any]:
-    bags, number, call = found.bags, found.leading[owner], found.calls[owner]
-    concept, names = found.concepts[number], [_class_name(name) for name in found.classes]
-    counts, size = concept.counts[owner].tolist(), int(concept.counts[owner].sum())
+    bags = found.bags
+    number = found.leading[owner]
+    call = found.calls[owner]
+    concept = found.concepts[number]
+    names = [_class_name(name) for name in found.classes]
+    counts = concept.counts[owner].tolist()
+    size = int(concept.counts[owner].sum())
     others = [each for each in found.concepts if each is not concept and found.causal]
     other_causes = [(_class_name(each.name), int(each.counts[owner, CAUSE])) for each in others]
     return {
@@ -203,11 +213,14 @@ def _bag_view(found: Findings, owner: int, images: dict[int, str]) -> dict[str, 
 def _views(found: Findings) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     examples = [each for c in found.concepts for kind in c.examples for _, each in kind]
     tops = [each for owner in found.shown for each in found.closeups[owner].tops]
-    images, concepts, scales = _thumbnails(found.bags, examples + tops), [], []
+    images = _thumbnails(found.bags, examples + tops)
+    concepts = []
+    scales = []
     for number, concept in enumerate(found.concepts):
         kinds = (CAUSE, ALONG, AGAINST) if found.causal else (CAUSE,)
         groups = [_group_view(found, number, kind, images) for kind in kinds]
-        name, called = _class_name(concept.name), found.calls == found.columns[number]
+        name = _class_name(concept.name)
+        called = found.calls == found.columns[number]
         concepts.append({"name": name, "rest": _rest(found, concept), "groups": groups})
         scales.append(heat_range(concept, called, found.causal))
     return concepts, [
@@ -221,7 +234,8 @@ def _cautions(found: Findings) -> Iterator[str]:
     if strays := find_strays(found.bags, getattr(found.model, "usual_range_", None)):
         yield strays
     for concept in found.concepts:
-        name, model = _class_name(concept.name), found.model.for_class(concept.name)
+        name = _class_name(concept.name)
+        model = found.model.for_class(concept.name)
         if getattr(model, "trust_", 1) < WEAK:
             yield (
                 f"The evidence for {name} was weak on training bags that were held out, "
@@ -241,7 +255,8 @@ def write_page(
     found: Findings, path: str | os.PathLike[str], title: str, notes: Iterable[str]
 ) -> None:
     """Write the report on findings to which every part has been added."""
-    bags, (concepts, rows) = found.bags, _views(found)
+    bags = found.bags
+    (concepts, rows) = _views(found)
     words = "bag bags instance instances" if bags.in_memory else "slide slides patch patches"
     calls = np.bincount(found.calls, minlength=len(found.classes)).tolist()
     page = page_template().render(

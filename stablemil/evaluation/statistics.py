@@ -61,9 +61,11 @@ def worst_site(results: pd.DataFrame, metric: str = "accuracy") -> pd.DataFrame:
 
     Repeats are averaged first. `n_sites` counts the sites where the metric is defined.
     """
-    per_site, rows = summarize(results, metric, by="site"), []
+    per_site = summarize(results, metric, by="site")
+    rows = []
     for (task, method), part in per_site.groupby(["task", "method"], sort=False, observed=True):
-        worst, means = part.sort_values("mean", kind="stable").iloc[0], part["mean"]
+        worst = part.sort_values("mean", kind="stable").iloc[0]
+        means = part["mean"]
         site = worst["site"] if means.count() else None
         rows.append((task, method, site, worst["mean"], means.mean(), means.count()))
     columns = ["task", "method", "site", "worst", "mean", "n_sites"]
@@ -74,7 +76,8 @@ def _t_test(differences: Array, rho: float) -> tuple[float, float]:
     n = len(differences)
     if n < 2:
         return np.nan, np.nan
-    mean, spread = differences.mean(), differences.std(ddof=1)
+    mean = differences.mean()
+    spread = differences.std(ddof=1)
     if spread < 1e-12:  # what is left is rounding
         return (0.0, 1.0) if abs(mean) < 1e-12 else (np.copysign(np.inf, mean), 0.0)
     t = mean / (spread * np.sqrt(1 / n + rho))
@@ -143,7 +146,8 @@ def paired_tests(
     - `corrected`: whether to use Nadeau and Bengio's correction; by default on tasks with folds.
     """
     check_results(results, metric)
-    keys, names = _pairing(results, pair_by), results["method"].unique().tolist()
+    keys = _pairing(results, pair_by)
+    names = results["method"].unique().tolist()
     if reference not in names or len(names) < 2:
         raise ValueError(
             f"Expected {reference!r} and another method, but the results have {names}."
@@ -152,13 +156,12 @@ def paired_tests(
         raise ValueError(f"alpha must be between 0 and 1, not {alpha!r}.")
     rows = []
     for task, runs in results.groupby("task", sort=False, observed=True):
-        rho, scored = _overlap(runs, corrected), runs.dropna(subset=metric)
+        rho = _overlap(runs, corrected)
+        scored = runs.dropna(subset=metric)
         ours = scored.loc[scored["method"] == reference, [*keys, metric]]
         for method in runs["method"][runs["method"] != reference].unique():
             both = ours.merge(scored.loc[scored["method"] == method, [*keys, metric]], on=keys)
-            if (
-                "site" in keys
-            ):  # repeats share a site's test bags, so they are one piece of evidence
+            if "site" in keys:  # repeats share a site's test bags, so they are one observation
                 both = both.groupby("site", observed=True)[[f"{metric}_x", f"{metric}_y"]].mean()
             first, second = both[[f"{metric}_x", f"{metric}_y"]].to_numpy(float).T
             names_of_row = {"task": task, "reference": reference, "method": method}

@@ -41,7 +41,8 @@ class Rest:
 
 def fit_rest(basis: Basis, witness_scores: Tensor) -> Rest:
     """`witness_scores` are near 1 for the witnesses among the instances of the basis."""
-    phi, folds = basis.phi[:, :SMOOTH_LANDMARKS], basis.folds
+    phi = basis.phi[:, :SMOOTH_LANDMARKS]
+    folds = basis.folds
     ordinary = (1 - 2 * witness_scores * folds.in_positive).clamp(1e-3, 1)
     weights = ordinary / folds.sizes[folds.owners]
     for side in (folds.in_positive, ~folds.in_positive):

@@ -36,7 +36,7 @@ class Basis:
     folds: Folds
     z: Tensor  # as projected
     points: Tensor  # as the view sees them
-    hints: Tensor  # (instances, screens): the picks of any screens, as labels
+    hints: Tensor  # (instances, hints): the picks of any screening, as labels
     features: KernelFeatures
 
     @cached_property
@@ -55,7 +55,8 @@ class Basis:
         self, weights: Tensor, poolings: Sequence[Pooling], bias: Tensor | None = None
     ) -> Detector:
         """From (features, concepts, folds) weights on φ, or on its first features."""
-        count, features = len(weights), self.features
+        count = len(weights)
+        features = self.features
         alpha = (
             torch.tensordot(features.whitener[:count, :count], weights.double(), 1).cpu().numpy()
         )
@@ -104,7 +105,8 @@ def make_bases(
     is_typical = torch.from_numpy(np.isin(work.rows, work.typical)[folds.rows]).to(z.device)
     is_whole = len(z) == work.bags.n_instances  # what had to be sampled needs the speed more
     plain = View(scaling.centre, scaling.factor, (axes / size).astype("f8" if is_whole else "f4"))
-    views, sizes = [(plain, z)], work.sizes[folds.order]
+    views = [(plain, z)]
+    sizes = work.sizes[folds.order]
     if settings.omitted != "centred view":
         views += _without_offsets(plain, z, folds)
     bases = []

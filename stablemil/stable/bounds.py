@@ -22,7 +22,9 @@ def failure_bound(n_negative_bags: int, n_candidates: int, gap: float) -> float:
     """The most that the chance of misplacing any candidate can be, given m, N and Δ."""
     check_positive(n_negative_bags=n_negative_bags, whole=True)
     _check_selection(n_candidates, gap)
-    m, N, delta = int(n_negative_bags), int(n_candidates), float(gap)
+    m = int(n_negative_bags)
+    N = int(n_candidates)
+    delta = float(gap)
     return min(1.0, N * math.exp(-m * delta**2 / 2))
 
 # %% ../../nbs/stable/02_hoeffding.ipynb #7710d1ae
@@ -35,10 +37,12 @@ def negative_bags_needed(n_candidates: int, gap: float, *, confidence: float = 0
       classifier; its accuracy on bags does not imply it.
     - `confidence`: 1 - α, the least chance that no candidate is on the wrong side of the threshold.
 
-    The scores must be votes, and the bags independent draws that the classifier has never seen.
+    The scores must be calls, and the bags independent draws that the classifier has never seen.
     """
     _check_selection(n_candidates, gap)
     if not isinstance(confidence, Real) or not 0 < float(confidence) < 1:
         raise ValueError(f"confidence must be between 0 and 1, such as 0.95, not {confidence!r}.")
-    N, delta, alpha = int(n_candidates), float(gap), 1 - float(confidence)
+    N = int(n_candidates)
+    delta = float(gap)
+    alpha = 1 - float(confidence)
     return math.ceil(2 * math.log(N / alpha) / delta**2)

@@ -19,7 +19,8 @@ def calibrate(
     scores: Array, positive: Array, penalty: float, bag_weights: Array | float = 1.0
 ) -> tuple[Array, float]:
     """Weights above zero, and an intercept, that turn (bags, columns) `scores` into log-odds."""
-    mean, spread = scores.mean(axis=0), scores.std(axis=0) + 1e-6
+    mean = scores.mean(axis=0)
+    spread = scores.std(axis=0) + 1e-6
     x = np.c_[(scores - mean) / spread, np.ones(len(scores))] * np.where(positive, 1, -1)[:, None]
     penalties = np.r_[np.full(len(mean), penalty), 0]
 

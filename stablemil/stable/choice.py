@@ -70,7 +70,8 @@ def by_kinds(
     kinds: Sequence[Kinds], witness: Witness, cohort: Cohort, device: str
 ) -> tuple[Candidate, Candidate | None]:
     """The rule that adds up every concept, and the best that needs two kinds, if there is one."""
-    positive, detectors = cohort.positive, (witness.honest, *(each.amounts for each in kinds))
+    positive = cohort.positive
+    detectors = (witness.honest, *(each.amounts for each in kinds))
     scores = scan([*detectors, *(each.halves for each in kinds)], cohort.bags, device, cohort.fold)
     pooled, halves = np.hsplit(scores, [-2 * len(kinds)])
     by_site = site_weights(positive, cohort.sites)

@@ -106,13 +106,15 @@ def rivalry(f: Tensor, folds: Folds, w: Tensor, floor: float = MATCHED_FLOOR) ->
 def clearance(f: Tensor, folds: Folds) -> Tensor:
     """How far the weakest witness lies above all negative bags, as a share of the mean witness."""
     tops = folds.max(f)
-    witnesses, highest = tops[folds.positive], tops[~folds.positive].amax(0)
+    witnesses = tops[folds.positive]
+    highest = tops[~folds.positive].amax(0)
     return ((witnesses.amin(0) - highest) / witnesses.mean(0).clamp(min=1e-6)).clamp(0, 1)
 
 
 def contest(f: Tensor, folds: Folds, matching: Matching) -> Tensor:
     """One number for each column of instance scores. The lowest is most likely the cause."""
-    w, witnesses = matching.weights, folds.argmax(f)[folds.positive]
+    w = matching.weights
+    witnesses = folds.argmax(f)[folds.positive]
     plain = rivalry(f, folds, torch.ones_like(w), PLAIN_FLOOR) - clearance(f, folds)
     suspicion = matching.suspicion[witnesses, 0].mean(0)
     return rivalry(f, folds, w) + PLAIN_WEIGHT * plain + SUSPICION_WEIGHT * suspicion

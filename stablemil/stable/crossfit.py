@@ -76,7 +76,8 @@ class NestedRidge:
 
     def scores(self, q: Tensor) -> Tensor:
         """(instances, folds): column k scores fold j with a model that saw neither j nor k."""
-        moments, parts = self.ridge.moments(q), []
+        moments = self.ridge.moments(q)
+        parts = []
         for j, rows in enumerate(self.ridge.slices):
             weights = torch.cat([self._without(moments, j, k) for k in range(N_FOLDS)], 1)
             parts.append(self.ridge.phi[rows] @ weights)

@@ -7,6 +7,7 @@ __all__ = ['StableMIL']
 
 # %% ../../nbs/stable/29_default.ipynb #1484f4c8
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, Self
 
@@ -15,13 +16,15 @@ from numpy.typing import ArrayLike
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
-from ..core.estimator import BagClassifier, Treatment
+from ..core.estimator import BagClassifier
 from ..core.kernels import resolve_device
 from ..core.leaks import SiteWarning, find_site_leak
 from ..core.scaling import Scale
+from ..core.several_classes import Treatment, best_rows
 from stablemil.core.validation import (
     BagsLike,
     WeakSignalWarning,
+    check_bags,
     check_choice,
     check_per_bag,
     check_positive,
@@ -71,6 +74,7 @@ def _warn(model: Model, positive: Array, sites: Array | None) -> None:
         )
 
 # %% ../../nbs/stable/29_default.ipynb #d1acd34e
+@dataclass(kw_only=True, eq=False, repr=False)
 class StableMIL(BagClassifier):
     """Finds the instances that cause the label, and predicts from them.
 
@@ -90,30 +94,17 @@ class StableMIL(BagClassifier):
     each training bag's held-out log-odds, and `trust_`, from 0 to 1, is their lead over noise.
     """
 
-    _min_bags_per_class = 4
+    causes: Literal["auto", "few", "many"] = "auto"
+    n_starts: int = 24
+    n_landmarks: int = 500
+    max_dimensions: int = 100
+    max_instances: int | None = 40_000
+    scale: Scale = "range"
+    pos_label: Any = None
+    device: str = "auto"
+    random_state: int | None = None
 
-    def __init__(
-        self,
-        *,
-        causes: Literal["auto", "few", "many"] = "auto",
-        n_starts: int = 24,
-        n_landmarks: int = 500,
-        max_dimensions: int = 100,
-        max_instances: int | None = 40_000,
-        scale: Scale = "range",
-        pos_label: Any = None,
-        device: str = "auto",
-        random_state: int | None = None,
-    ) -> None:
-        self.causes = causes
-        self.n_starts = n_starts
-        self.n_landmarks = n_landmarks
-        self.max_dimensions = max_dimensions
-        self.max_instances = max_instances
-        self.scale = scale
-        self.pos_label = pos_label
-        self.device = device
-        self.random_state = random_state
+    _min_bags_per_class = 4
 
     @staticmethod
     def from_paper(base: Any = None, **parameters: Any) -> PaperStableMIL:
@@ -132,25 +123,36 @@ class StableMIL(BagClassifier):
         - `sites`: each bag's site; by default `bags.sites`, unless some are missing.
         - `groups`: each bag's patient, which no inner split divides; by default `bags.patients`.
         """
-        with self._recording(bags, y) as (bags, labels):
-            sites = _sites(bags, sites)
-            groups = bags.patients if groups is None else check_per_bag(groups, bags, "group")
-            fit = partial(self._learn, bags, sites, groups)
-            first, last = self.classes_.tolist()
-            if self.pos_label is None and not is_plainly_positive(last):
-                model, is_last = _either_way(fit, labels == last)
-                self.pos_label_ = positive_class(self.classes_, None, guess=int(is_last))
-            else:
-                self.pos_label_ = positive_class(self.classes_, self.pos_label)
-                model = fit(labels == self.pos_label_)
-            self.neg_label_ = first if self.pos_label_ == last else last
-            self.model_ = model
-            self.causes_ = "few" if model.rule.form == "witness" else "many"
-            self.out_of_fold_ = model.out_of_fold
-            self.trust_ = model.trust
-            self.screened_ = model.screened
-            _warn(model, labels == self.pos_label_, sites)
-        return self
+        return self._fit_classes(bags, y, sites=sites, groups=groups)
+
+    def _fit(self, bags: Bags, positive: Array, sites: Any = None, groups: Any = None) -> None:
+        model = self._learn(bags, sites, groups, positive)
+        self._keep(model, positive, _sites(bags, sites))
+
+    def _fit_two(self, bags: Bags, labels: Array, **known: Any) -> None:
+        last = self.classes_.tolist()[1]
+        if self.pos_label is not None or is_plainly_positive(last):
+            return super()._fit_two(bags, labels, **known)
+        fit = partial(self._learn, bags, known["sites"], known["groups"])
+        model, is_last = _either_way(fit, labels == last)
+        self._name_sides(positive_class(self.classes_, None, guess=int(is_last)))
+        self._keep(model, labels == self.pos_label_, _sites(bags, known["sites"]))
+
+    def _learn(self, bags: Bags, sites: Any, groups: Any, positive: Array) -> Model:
+        groups = bags.patients if groups is None else check_per_bag(groups, bags, "group")
+        sites = _sites(bags, sites)
+        settings = self._settings(bags)
+        rng = check_random_state(self.random_state)
+        cohort = make_cohort(bags, positive, rng, groups, sites, self.scale, settings.device)
+        return learn(cohort, settings, rng)
+
+    def _keep(self, model: Model, positive: Array, sites: Array | None) -> None:
+        self.model_ = model
+        self.causes_ = "few" if model.rule.form == "witness" else "many"
+        self.out_of_fold_ = model.out_of_fold
+        self.trust_ = model.trust
+        self.screened_ = model.screened
+        _warn(model, positive, sites)
 
     def describe(self) -> str:
         """What the fit found, in plain words. With more than two classes, a line for each."""
@@ -163,12 +165,16 @@ class StableMIL(BagClassifier):
 
     def instance_scores(self, bags: BagsLike) -> list[Array]:
         """For each instance, the log-odds of a bag full of its like; for two kinds, the higher."""
-        bags = self._check(bags)
-        return bags.split(score_instances(self.model_.rule, bags, self.device))
+        return self._highest_scores(bags)
+
+    def _scores(self, bags: Bags) -> Array:
+        return score_instances(self.model_.rule, bags, self.device)
 
     def treatment(self, bags: BagsLike) -> Treatment:
         """A function from candidates to the margins of `bags` with each candidate added."""
-        bags = self._check(bags)
+        return self._highest_margins(bags)
+
+    def _treatment(self, bags: Bags) -> Treatment:
         if self.model_.rule.is_centred:  # an added instance moves the median, and so every score
             return built_treatment(lambda treated: self._margins(Bags(treated)), bags)
         return treatment(self.model_.rule, bags, self.device)
@@ -192,9 +198,13 @@ class StableMIL(BagClassifier):
         With `negative_bags` that the model has never seen, the intervals are exact. By default each
         negative training bag is judged by the fold model without it, and they are approximate.
         """
-        bags = self._check(bags)
-        negatives = None if negative_bags is None else self._check(negative_bags)
-        return evidence_table(self.model_, bags, negatives, confidence, self.device)
+        check_is_fitted(self)
+        negatives = None if negative_bags is None else check_bags(negative_bags, self)
+
+        def table(single: Self, bags: Bags) -> pd.DataFrame:
+            return evidence_table(single.model_, bags, negatives, confidence, single.device)
+
+        return best_rows(self._ask_each(bags, table), self.pos_label_)
 
     def _settings(self, bags: Bags) -> Settings:
         check_choice("causes", self.causes, ("auto", "few", "many"))
@@ -205,16 +215,6 @@ class StableMIL(BagClassifier):
             raise ValueError(f"max_instances must be at least 1000, not {self.max_instances}.")
         device = str(resolve_device(self.device))
         return Settings(self.causes, **sizes, max_instances=limit, device=device)
-
-    def _learn(
-        self, bags: Bags, sites: Array | None, groups: Array | None, positive: Array
-    ) -> Model:
-        settings, rng = self._settings(bags), check_random_state(self.random_state)
-        cohort = make_cohort(bags, positive, rng, groups, sites, self.scale, settings.device)
-        return learn(cohort, settings, rng)
-
-    def _fit(self, bags: Bags, positive: Array) -> None:
-        self.fit(bags, positive)
 
     def _margins(self, bags: Bags) -> Array:
         return margins(self.model_.rule, bags, self.device)

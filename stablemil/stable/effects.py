@@ -16,18 +16,18 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-from ..core.estimator import Treatment
 from ..core.kernels import blocks
+from ..core.several_classes import Treatment
 from ..core.transformer import InstanceTransformer
 from ..core.validation import BagsLike, check_bags, check_choice
 from ..core.wrappers import Listed, causal_labels, outline, steps_and_core
 from ..data.bags import Array, Bags
 
 # %% ../../nbs/stable/00_effects.ipynb #50560435
-def _margins(fitted: Any, bags: Any, votes: bool) -> Array:
+def _margins(fitted: Any, bags: Any, calls: bool) -> Array:
     """Values above zero for a class with a cause, from any classifier."""
     causal = causal_labels(fitted)
-    if votes:
+    if calls:
         return np.where(np.isin(fitted.predict(bags), causal), 1.0, -1.0)
     is_causal = np.isin(getattr(fitted, "classes_", [0, 1]), causal)
     if hasattr(fitted, "decision_function"):
@@ -79,14 +79,16 @@ def has_closed_form(fitted: Any) -> bool:
     return hasattr(core, "treatment") and all(isinstance(s, InstanceTransformer) for s in steps)
 
 
-def _prepare(fitted: Any, candidates: Any, bags: Any, votes: bool) -> tuple[Treatment, Bags, int]:
+def _prepare(fitted: Any, candidates: Any, bags: Any, calls: bool) -> tuple[Treatment, Bags, int]:
     """The treatment of the `bags`, the checked candidates, and the number of bags."""
-    (steps, core), pool = steps_and_core(fitted), _as_bags(candidates)
+    (steps, core) = steps_and_core(fitted)
+    pool = _as_bags(candidates)
     if has_closed_form(fitted):
         for step in steps:
             bags, pool = step.transform(bags), step.transform(pool)
         fitted = core
-    as_frames = isinstance(bags := outline(bags, strict=False)[1], Listed)
+    _, bags = outline(bags, strict=False)
+    as_frames = isinstance(bags, Listed)
     bags = check_bags(bags, fitted)
     columns = getattr(fitted, "feature_names_in_", bags.feature_names)
     pool = check_bags(pool, SimpleNamespace(feature_names_in_=columns))
@@ -94,16 +96,16 @@ def _prepare(fitted: Any, candidates: Any, bags: Any, votes: bool) -> tuple[Trea
         raise ValueError(f"A candidate has shape {given}, not {shape} as in the bags. {_ADVICE}")
     if hasattr(fitted, "treatment"):
         return fitted.treatment(bags), pool, len(bags)
-    judge = partial(_margins, fitted, votes=votes)
+    judge = partial(_margins, fitted, calls=calls)
     return built_treatment(judge, bags, as_frames), pool, len(bags)
 
 
 _ADVICE = "Pass one instance per row, or wrap a list of bags in Bags()."
 
 # %% ../../nbs/stable/00_effects.ipynb #68499cc4
-def mean_effects(fitted: Any, candidates: Any, bags: Any, votes: bool) -> tuple[Array, Array]:
+def mean_effects(fitted: Any, candidates: Any, bags: Any, calls: bool) -> tuple[Array, Array]:
     """Each candidate's share of margins above zero, and its mean margin."""
-    treat, pool, n_bags = _prepare(fitted, candidates, bags, votes)
+    treat, pool, n_bags = _prepare(fitted, candidates, bags, calls)
     shares, means = np.empty((2, pool.n_instances))
     for rows in blocks(pool.n_instances, n_bags + pool.n_features):
         margins = treat(pool.take(rows).reshape(-1, pool.n_features))
@@ -117,7 +119,7 @@ def instance_effects(
     negative_bags: BagsLike,
     output: Literal["votes", "decision"] = "votes",
 ) -> Array:
-    """Eq. 7 of the StableMIL paper: one mean vote per candidate.
+    """Eq. 7 of the StableMIL paper: for each candidate, the share of treated bags called positive.
 
     - `fitted`: any fitted classifier of bags. With more than two classes, a bag is called positive
       if it gets any class that has a cause. For one of them, pass `fitted.for_class(label)`.
@@ -127,7 +129,8 @@ def instance_effects(
       their mean decision value, which rises towards the positive class.
     """
     check_choice("output", output, ("votes", "decision"))
-    if len(causal := causal_labels(fitted)) == len(getattr(fitted, "classes_", [0, 1])):
+    causal = causal_labels(fitted)
+    if len(causal) == len(getattr(fitted, "classes_", [0, 1])):
         raise ValueError(
             f"Each of the classes {causal} is taken to have a cause, so no bag is negative. "
             "Pass the model of one class, model.for_class(label), and bags of the others."

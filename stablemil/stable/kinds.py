@@ -32,10 +32,12 @@ from stablemil.stable.settings import (
 # %% ../../nbs/stable/21_kinds.ipynb #12ecf7ca
 def fit_bag_means(means: Array, folds: Folds) -> Array:
     """(features, folds): ridge regressions of the label on each bag's mean features."""
-    y, sites = folds.positive.double().cpu().numpy()[:, None], folds.sites
+    y = folds.positive.double().cpu().numpy()[:, None]
+    sites = folds.sites
     variance = np.square(within_sites(means, sites)).sum(axis=1).mean() + 1e-12
     penalties = variance * np.array(SHARE_PENALTIES)
-    weights, held = [], np.empty((len(y), len(penalties)))
+    weights = []
+    held = np.empty((len(y), len(penalties)))
     for k in range(N_FOLDS):
         train = folds.fold != k
         x, t = (within_sites(v[train], None if sites is None else sites[train]) for v in (means, y))
@@ -89,7 +91,8 @@ def _shares(labels: list[Tensor], basis: Basis) -> tuple[Tensor, Tensor]:
 def fit_kinds(basis: Basis, settings: Settings) -> Kinds:
     """Regress on bags, sharpen that into a kind of instance, and split the kind in two."""
     phi, folds = basis.phi, basis.folds
-    means, positive = folds.mean(phi), folds.positive.cpu().numpy()
+    means = folds.mean(phi)
+    positive = folds.positive.cpu().numpy()
     w = torch.from_numpy(fit_bag_means(means.double().cpu().numpy(), folds)).to(phi)
     bias = -means.mean(0) @ w
     f = phi @ w + bias

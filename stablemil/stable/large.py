@@ -22,7 +22,8 @@ from .witnesses import sharpen
 # %% ../../nbs/stable/25_large.ipynb #8c4ce979
 def hunt(cohort: Cohort, e: Array, settings: Settings, rng: RandomState) -> Field:
     """`search`, for bags that cannot be held whole."""
-    bags, device = cohort.bags, settings.device
+    bags = cohort.bags
+    device = settings.device
     share = quota(bags.sizes, settings.max_instances)
     keep = share // (SCREENS + 2)  # and twice that at random
     counts = np.where(bags.sizes <= share, bags.sizes, share - SCREENS * keep)

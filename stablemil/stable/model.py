@@ -71,7 +71,8 @@ def score_instances(rule: Rule, bags: Bags, device: str) -> Array:
 def treatment(rule: Rule, bags: Bags, device: str) -> Treatment:
     """From candidates to the log-odds of `bags` with each added, for a rule that is not centred."""
     summary = Summary(scan(rule.detectors, bags, device), bags.sizes)
-    scorer, poolings = mean_scorer(rule.detectors, device), poolings_of(rule.detectors)
+    scorer = mean_scorer(rule.detectors, device)
+    poolings = poolings_of(rule.detectors)
 
     def treat(candidates: Array) -> Array:
         f = scorer(Bags([candidates]))

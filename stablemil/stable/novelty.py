@@ -29,7 +29,8 @@ from .settings import ODD, PROTOTYPES, USUAL
 def _with_energy(projection: Projection, instances: Any) -> tuple[Tensor, Tensor]:
     """z, and the squared length of each scaled instance."""
     if sparse.issparse(instances):
-        x, centre = instances.multiply(projection.factor), projection.centre * projection.factor
+        x = instances.multiply(projection.factor)
+        centre = projection.centre * projection.factor
         energy = x.power(2).sum(axis=1) - 2 * (x.tocsr() @ centre) + centre @ centre
         return projection(instances), projection.tensor(energy)
     x = projection.tensor(projection.scaled(instances))
@@ -46,7 +47,8 @@ class Novelty:
     weights: Array
 
     def __call__(self, instances: Any) -> Array:
-        tensor, (z, energy) = self.projection.tensor, _with_energy(self.projection, instances)
+        tensor = self.projection.tensor
+        (z, energy) = _with_energy(self.projection, instances)
         far = squared_distances(z @ tensor(self.whitener), tensor(self.prototypes)).amin(1)
         return torch.stack([far, energy - z.square().sum(1)], 1).cpu().numpy() @ self.weights
 

@@ -26,7 +26,8 @@ def alone(f: Array, pooling: Pooling) -> Array:
 
 def pool(f: Array, sizes: Array, pooling: Pooling) -> Array:
     """From one score per instance to one per bag."""
-    g, starts = alone(f, pooling), sizes.cumsum() - sizes
+    g = alone(f, pooling)
+    starts = sizes.cumsum() - sizes
     if pooling == "mean":
         return np.add.reduceat(g, starts) / sizes
     tops = np.maximum.reduceat(g, starts)

@@ -75,8 +75,10 @@ class Witness:
 
 def regrow(field: Field) -> Detector:
     """The winner as each fold's model would find it, from its own start or the most alike."""
-    basis, nested = field.basis, field.basis.nested
-    first, last = basis.ridge.scores(field.starts), field.winner()
+    basis = field.basis
+    nested = field.basis.nested
+    first = basis.ridge.scores(field.starts)
+    last = field.winner()
     likeness = torch.cosine_similarity(first - first.mean(0), last - last.mean(0), dim=0)
     weights, verdicts = [], []
     for number in {0, int(likeness.argmax())}:

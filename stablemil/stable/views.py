@@ -46,10 +46,12 @@ def bags_differ(z: Tensor, bags: Segments) -> bool:
 # %% ../../nbs/stable/07_views.ipynb #559b92c5
 def stain_direction(z: Tensor, bags: Segments, negative: Tensor) -> Tensor | None:
     """A unit vector along which whole negative bags are moved, if there is one."""
-    z, size = z.double(), float(bags.sizes.median())
+    z = z.double()
+    size = float(bags.sizes.median())
     if size < SMALLEST_CENTRED:
         return None
-    means, eye = bags.mean(z), torch.eye(z.shape[1]).to(z)
+    means = bags.mean(z)
+    eye = torch.eye(z.shape[1]).to(z)
     within = (z - means[bags.owners]).T.cov(correction=0).view_as(eye)
     root = torch.linalg.cholesky(within + (STAIN_RIDGE * within.diag().mean() + 1e-12) * eye)
     between = (means[negative] - means[negative].mean(0)).T

@@ -61,7 +61,8 @@ def grow(q: Tensor, ridge: CrossFitRidge | NestedRidge, folds: Folds, matching: 
 # %% ../../nbs/stable/19_witnesses.ipynb #9631610e
 def sharpen(f: Tensor, basis: Basis, matching: Matching, rng: RandomState) -> Detector:
     """Refit the one concept with scores `f`, attending to its causes and their near misses."""
-    folds, count = basis.folds, len(basis.features.landmarks)
+    folds = basis.folds
+    count = len(basis.features.landmarks)
     anywhere = torch.from_numpy(rng.rand(len(f)) < ANYWHERE * count / len(f)).to(f.device)
     priority = f[:, 0].masked_fill(anywhere, torch.inf)
     near = replace(

@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from stablemil import Bags, instance_effects
-from stablemil.core.saving import HOMES, _class_named
+from stablemil.loading import CLASSES
 
 FOLDER = Path(__file__).parent
-MODELS = {name: (name, 2) for name in HOMES if hasattr(_class_named(name), "fit")}
+MODELS = {name: (name, 2) for name, kind in CLASSES.items() if hasattr(kind, "fit")}
 MODELS["StableMIL-3-classes"] = ("StableMIL", 3)
 PARAMETERS = {"StableMIL-witness": {"causes": "few"}, "StableMIL-amount": {"causes": "many"}}
 MODELS |= dict.fromkeys(PARAMETERS, ("StableMIL", 2))
@@ -56,7 +56,7 @@ def outputs(model, bags):
 if __name__ == "__main__":
     for file, (name, n_classes) in MODELS.items():
         if not (path := FOLDER / f"{file}.stablemil").exists():
-            model = fit_small(_class_named(name), n_classes, **PARAMETERS.get(file, {}))
+            model = fit_small(CLASSES[name], n_classes, **PARAMETERS.get(file, {}))
             for weights in model.network_.parameters() if hasattr(model, "network_") else ():
                 weights.data.mul_(32).round_().div_(32)  # git stores such weights compactly
             bags = [(bag + 0.25).round(2).tolist() for bag in training_bags(n_classes)[0][:4]]

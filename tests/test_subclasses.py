@@ -1,0 +1,127 @@
+"""A user's subclass is left as it was written, and works with any number of classes."""
+
+import inspect
+import pickle
+import pkgutil
+from importlib import import_module
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import stablemil
+from stablemil import BagClassifier, Bags, StableMIL, instance_effects
+from stablemil.baselines import MeanLogistic
+
+pytestmark = pytest.mark.filterwarnings("ignore::stablemil.PositiveClassWarning")
+
+
+def cohort(n_classes):
+    y = np.array(["normal", "tumour", "viral"][:n_classes] * 20)
+    x = np.random.default_rng(0).normal(size=(len(y), 5, 2))
+    x[y == "tumour", 0, 0] += 8
+    x[y == "viral", 0, 1] += 8
+    return Bags(x), y
+
+
+class Tallest(BagClassifier):
+    """Every public method is written for two classes."""
+
+    def __init__(self, pos_label=None):
+        self.pos_label = pos_label
+
+    def fit(self, bags, y, offset=0.0, **more):
+        with self._fitting(bags, y) as (bags, positive):
+            self._fit(bags, positive)
+            self.threshold_ += offset + more.get("nudge", 0)
+        return self
+
+    def _fit(self, bags, positive):
+        tops = np.array([bag.max(axis=0) for bag in bags])
+        self.column_ = np.argmax(tops[positive].mean(axis=0) - tops[~positive].mean(axis=0))
+        self.threshold_ = 4.0
+
+    def _margins(self, bags):
+        return np.array([bag[:, self.column_].max() for bag in bags]) - self.threshold_
+
+    def instance_scores(self, bags):
+        return [bag[:, self.column_] - self.threshold_ for bag in self._check(bags)]
+
+    def treatment(self, bags):
+        margins = self._margins(self._check(bags))
+        return lambda x: np.maximum(x[:, [self.column_]] - self.threshold_, margins)
+
+    def transform(self, bags):
+        return self._margins(self._check(bags))[:, None]
+
+    def explain(self, bags):
+        return pd.DataFrame({"score": np.concatenate(self.instance_scores(bags))})
+
+
+@pytest.mark.parametrize("n_classes", [2, 3])
+def test_public_methods_written_for_two_classes_work(n_classes):
+    bags, y = cohort(n_classes)
+    model = pickle.loads(pickle.dumps(Tallest().fit(bags, y, 0.25, nudge=0.25)))
+    assert model.score(bags, y) == 1
+    assert model.for_class("tumour").threshold_ == 4.5
+    assert hasattr(model, "threshold_") == (n_classes == 2)
+    expected = bags.matrix[:, : n_classes - 1].max(axis=1) - 4.5
+    assert_allclose(np.concatenate(model.instance_scores(bags=bags)), expected)
+    assert_allclose(model.explain(bags).score, expected)
+    assert model.transform(bags).shape == (len(y), n_classes - 1)
+    assert_array_equal(instance_effects(model, [[9, 0], [0, 0]], bags[y == "normal"]), [1, 0])
+
+
+def test_a_refit_to_two_classes_forgets_the_three():
+    model = Tallest().fit(*cohort(3)).fit(*cohort(2))
+    assert model.transform(cohort(2)[0]).shape == (40, 1)
+
+
+def test_a_table_without_scores_is_given_for_each_class():
+    class Terse(Tallest):
+        def explain(self, bags):
+            return super().explain(bags).rename(columns={"score": "height"})
+
+    bags, y = cohort(3)
+    table = Terse().fit(bags, y).explain(bags)
+    assert table.groupby("class").size().to_dict() == {"tumour": 300, "viral": 300}
+
+
+@pytest.mark.parametrize("n_classes", [2, 3])
+def test_fit_may_name_its_arguments_as_scikit_learn_does(n_classes):
+    def fit(self, X, y):
+        return MeanLogistic.fit(self, X, y)
+
+    kind = type("Renamed", (MeanLogistic,), {"fit": fit})
+    bags, y = cohort(n_classes)
+    assert vars(kind)["fit"] is fit
+    assert kind().fit(X=bags, y=y).score(bags, y) > 0.9
+
+
+def test_an_override_of_explain_gets_the_table_of_all_classes():
+    class Brief(StableMIL):
+        def explain(self, bags):
+            return super().explain(bags).drop(columns="score")
+
+    bags, y = cohort(3)
+    table = Brief(n_starts=4, n_landmarks=60, random_state=0).fit(bags, y).explain(bags)
+    assert len(table) == bags.n_instances and "score" not in table
+    assert_array_equal(table["class"][::5][y != "normal"], y[y != "normal"])
+
+
+def test_our_classes_are_whole_and_shallow():
+    modules = [
+        import_module(m.name) for m in pkgutil.walk_packages(stablemil.__path__, "stablemil.")
+    ]
+    classes = {
+        kind for module in modules for _, kind in inspect.getmembers(module, inspect.isclass)
+    }
+    ours = {kind for kind in classes if kind.__module__.startswith("stablemil.")}
+    assert StableMIL in ours
+    for kind in ours:
+        ancestry = [base for base in kind.__mro__ if base in ours]
+        assert len(ancestry) <= 4, ancestry
+        assert "__init_subclass__" not in vars(kind), kind
+        children = [child for child in kind.__subclasses__() if child in ours]
+        assert not (kind.__name__.startswith("_") and len(children) == 1), kind
