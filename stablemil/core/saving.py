@@ -74,7 +74,7 @@ def read_checked(path: Path, checksum: str) -> bytes:
 # %% ../../nbs/core/11_saving.ipynb #5b0cf879
 def saved_state(model: Any) -> dict[str, Any]:
     """What a fitted model has learned. With several classes, that is mostly `estimators_`."""
-    return model._learned() if len(model.classes_) > 2 else model._saved_state()
+    return model._learned() if model._has_several_classes() else model._saved_state()
 
 
 class _ModelPacker(Packer):

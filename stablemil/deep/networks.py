@@ -91,7 +91,7 @@ class Encoder(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.channels_last:
             x = x.contiguous(memory_format=torch.channels_last)
-        with torch.autocast(
-            x.device.type, torch.bfloat16, enabled=self.use_bfloat16 and self.training
-        ):
+        is_low = self.use_bfloat16 and self.training
+        # Inside another autocast block, cached weights would outlive the optimiser's steps.
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=is_low, cache_enabled=False):
             return self.layers(x).reshape(len(x), -1).float()
