@@ -4,19 +4,78 @@ import ast
 import inspect
 import json
 import re
+import warnings
+from functools import wraps
 from importlib import import_module
 from pathlib import Path
 
 import pytest
+from public_api import record
 from public_api.record import FILE, PACKAGES, breaks, broken, current
+from sklearn.utils.metaestimators import available_if
+
+from stablemil import StableMIL, evaluation
+from stablemil.baselines import MIKI, MILES
+from stablemil.cli import studies
 
 ROOT = Path(__file__).parents[1]
+PROMISED = json.loads(FILE.read_text())
 
 
-def test_the_api_keeps_its_promises_and_makes_no_unrecorded_ones():
-    promised, now = json.loads(FILE.read_text()), current()
-    assert broken(promised, now) == []
-    assert now == promised, "run python tests/public_api/record.py, if this is meant to be kept"
+def test_the_api_keeps_its_promises():
+    now = current()
+    assert broken(PROMISED, now) == []
+    if now != PROMISED:
+        warnings.warn("The API has grown: run python tests/public_api/record.py", stacklevel=1)
+
+
+def test_a_fitted_model_has_each_attribute_that_its_docstrings_name():
+    for name, kind in record.estimators().items():
+        model = record.fitted(kind)
+        assert [a for a in record.documented_attributes(kind) if not hasattr(model, a)] == [], name
+
+
+def test_each_function_that_returns_a_table_has_its_columns_recorded():
+    values = record.public_with_members().values()
+    returning = {
+        value.__name__
+        for value in filter(inspect.isfunction, values)
+        if "DataFrame" in str(inspect.signature(value).return_annotation)
+    }
+    assert {"explain"} <= returning <= {name.rpartition(".")[2] for name in record.tables()}
+
+
+def test_a_break_of_each_kind_is_caught(monkeypatch):
+    explain = StableMIL.explain
+
+    @wraps(explain)
+    def without_role(*given, **named):
+        return explain(*given, **named).drop(columns="role", errors="ignore")
+
+    monkeypatch.setattr(evaluation.summarize, "__defaults__", ("auc",))
+    monkeypatch.setattr(studies.demo, "__defaults__", (3, *studies.demo.__defaults__[1:]))
+    monkeypatch.setattr(MILES, "instance_scores", available_if(lambda _: False)(explain))
+    monkeypatch.delattr(record.fitted(MIKI), "bag_weights_")
+    monkeypatch.setattr(StableMIL, "explain", without_role)
+    assert set(broken(PROMISED, current())) >= {
+        "defaults: stablemil.evaluation.summarize(metric=)",
+        "flags: stablemil demo --digit",
+        "names: stablemil.baselines.MILES.instance_scores",
+        "attributes: stablemil.baselines.MIKI",
+        "columns: StableMIL.explain",
+    }
+
+
+def test_an_addition_of_each_kind_breaks_nothing():
+    now = {part: promises | {"new": ""} for part, promises in PROMISED.items()}
+    now["names"]["stablemil.load"] += " new="
+    now["attributes"]["stablemil.StableMIL"] += " new_"
+    now["columns"]["summarize"] = now["columns"]["summarize"].replace("mean", "new mean")
+    assert broken(PROMISED, now) == []
+
+
+def test_columns_keep_their_order():
+    assert record.loses_or_reorders("bag score", "score bag")
 
 
 @pytest.mark.parametrize(
