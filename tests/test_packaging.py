@@ -20,7 +20,8 @@ FILES = ("pyproject.toml", "settings.ini", "setup.py", "MANIFEST.in", "README.md
 def wheel(tmp_path_factory):
     """`build` makes the wheel from the sdist, so this tests both."""
     copy = tmp_path_factory.mktemp("project")
-    shutil.copytree(ROOT / "stablemil", copy / "stablemil")
+    for name in ("stablemil", "tools"):
+        shutil.copytree(ROOT / name, copy / name)
     for name in FILES:
         shutil.copy(ROOT / name, copy)
     subprocess.run([sys.executable, "-m", "build", "--no-isolation"], cwd=copy, check=True)
@@ -36,6 +37,12 @@ def test_wheel_holds_every_file_of_the_package(wheel):
     assert "stablemil/py.typed" in packed
     (scripts,) = (text for name, text in wheel.items() if name.endswith("entry_points.txt"))
     assert b"stablemil = stablemil.cli:main" in scripts
+
+
+def test_wheel_lacks_the_site_builder(wheel):
+    builder = b"class PageMaker"
+    assert builder in (ROOT / "tools/page_maker.py").read_bytes()
+    assert [name for name, text in wheel.items() if builder in text] == []
 
 
 def imported(source):

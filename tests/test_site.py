@@ -1,5 +1,6 @@
 """What can be known of the docs site without Quarto, and the checker of the built one."""
 
+import ast
 import inspect
 import json
 import re
@@ -11,6 +12,7 @@ from fastcore.nbio import read_nb
 from markdown_it import MarkdownIt
 from nbdev.config import nbpath2html
 from nbdev.processors import FilterDefaults
+from page_maker import _exported, _merged, _signature
 from site_checker import find_faults
 
 from stablemil import StableMIL, baselines, deep
@@ -80,6 +82,43 @@ def test_a_page_shows_the_true_parameters_of_a_class(kind, monkeypatch):
     shown = re.search(rf"class {kind.__name__}\(\n    \*,\n(.*?)\n\)", page, re.DOTALL)[1]
     defaults = dict(re.findall(r"(\w+): .* = (.*),", shown))
     assert defaults == {name: repr(value) for name, value in kind().get_params().items()}
+
+
+def test_a_signature_is_shown_as_it_was_written():
+    signature = "effects(model, bags: BagsLike, *, m: int = 100) -> Array"
+    assert _signature(ast.parse(f"def {signature}: ...").body[0]) == signature
+
+
+def test_a_class_shows_the_parameters_that_it_inherits():
+    shown = _signature(ast.parse("class Net(DeepClassifier): ...").body[0])
+    assert shown.startswith("class Net(\n    *,\n    encoder:")
+
+
+CLASSES = """
+class _Fitting(Base):
+    def fit(self, bags: BagsLike) -> Self:
+        "Learn from bags."
+
+class Model(_Fitting):
+    "Finds causes."
+
+    def __init__(self, n_starts: int = 24): ...
+
+    def _grow(self): ...
+"""
+
+
+def exported(source):
+    return _exported(source, is_shown=False, private={})
+
+
+def test_an_exported_cell_shows_its_public_names_and_folds_the_rest():
+    page = exported(CLASSES).partition("<details")[0]
+    assert "class Model(n_starts: int = 24)  # extends Base" in page
+    assert "fit(bags: BagsLike) -> Self" in page
+    assert "_grow" not in page
+    assert exported("import torch") == ""
+    assert _merged(exported("_a = 1"), exported("_b = 2")) == exported("_a = 1\n\n\n_b = 2")
 
 
 GOOD = r"""<h2 id="limits">It costs $5 or $6</h2><a href="#limits">x</a><a href="./">x</a>
