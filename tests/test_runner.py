@@ -1,16 +1,20 @@
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
+import stablemil
 from stablemil import __version__
 from stablemil.experiments import Method, Outcome, Trial, read_results, run_trials
+from stablemil.experiments.runner import code_commit
 
 run = partial(run_trials, progress=False)
 METHODS = [
@@ -47,8 +51,73 @@ def test_a_row_describes_its_run(path):
     row = read_results(path).iloc[-1]
     assert row[["study", "task", "method", "seed"]].tolist() == ["study", "range", "max", 2]
     assert row[["n", "note", "value"]].tolist() == [4, 'a\t"b"\n', 5]
-    assert row[["profile", "version"]].tolist() == ["cpu", __version__]
+    assert row[["profile", "version", "commit"]].tolist() == ["cpu", __version__, code_commit()]
     assert row.hardware and row.seconds >= 0
+
+
+def git(folder, *arguments):
+    settings = "-c", "user.name=A", "-c", "user.email=a@example.org", "-c", "commit.gpgsign=false"
+    return subprocess.check_output(["git", *settings, *arguments], cwd=folder, text=True)
+
+
+def commit_all(folder):
+    git(folder, "init")
+    git(folder, "add", ".")
+    git(folder, "commit", "-m", "Start")
+    return git(folder, "rev-parse", "HEAD")[:12]
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """A folder that the package seems to lie in, with the runner's notebook beside it."""
+    if not shutil.which("git"):
+        pytest.skip("needs git")
+    for name in [name for name in os.environ if name.startswith("GIT_")]:
+        monkeypatch.delenv(name)  # a hook's would point at the real repository
+    root = tmp_path / "project"
+    for name in ("stablemil/__init__.py", "nbs/experiments/01_runner.ipynb"):
+        (root / name).parent.mkdir(parents=True)
+        (root / name).touch()
+    monkeypatch.setattr(stablemil, "__file__", str(root / "stablemil/__init__.py"))
+    return root
+
+
+@pytest.mark.parametrize(
+    ("changed", "mark"),
+    [("results.tsv", ""), ("stablemil/__init__.py", "-dirty"), ("stablemil/new.py", "-dirty")],
+)
+def test_the_commit_is_marked_if_the_package_has_changed(project, changed, mark):
+    head = commit_all(project)
+    (project / changed).write_text("changed")
+    assert code_commit.__wrapped__() == head + mark
+
+
+def test_another_repository_does_not_lend_its_commit(project):
+    commit_all(project.parent)
+    assert code_commit.__wrapped__() == __version__
+    shutil.rmtree(project / "nbs")  # as after `pip install --target .`
+    commit_all(project)
+    assert code_commit.__wrapped__() == __version__
+
+
+def test_without_git_the_version_stands_in(project, monkeypatch):
+    commit_all(project)
+    monkeypatch.setenv("PATH", "")
+    assert code_commit.__wrapped__() == __version__
+
+
+@pytest.mark.parametrize(("rerun", "n_old"), [(False, 4), (True, 2)])
+def test_a_file_without_commits_opens_whole_and_resumes(tmp_path, rerun, n_old):
+    path = Path(shutil.copy(Path(__file__).parent / "saved_results/without_commit.tsv", tmp_path))
+    old = read_results(path)
+    assert old.value.tolist() == [6, 3, 10, 4]
+    assert set(old.commit) == {""}
+    run(trials(), path, methods=["max"], rerun=rerun)
+    run(trials(), path)
+    assert stored(path) == EVERY_RUN
+    runs = read_results(path)
+    assert runs.commit.tolist() == [""] * n_old + [code_commit()] * (6 - n_old)
+    assert runs.iloc[0].equals(old.iloc[0])
 
 
 def test_a_trial_is_built_once_and_only_if_needed(path):

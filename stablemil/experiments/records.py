@@ -17,9 +17,20 @@ from filelock import FileLock
 
 # %% ../../nbs/experiments/17_records.ipynb #e8e31cce
 COLUMNS = (
-    *("study", "task", "method", "settings", "seed", "metrics"),
-    *("seconds", "cpu_seconds", "version", "hardware", "profile"),
+    "study",
+    "task",
+    "method",
+    "settings",
+    "seed",
+    "metrics",
+    "seconds",
+    "cpu_seconds",
+    "version",
+    "hardware",
+    "profile",
+    "commit",
 )
+_EARLIER_COLUMNS = COLUMNS[:-1]
 Row = dict[str, str]
 
 
@@ -41,39 +52,46 @@ def read_rows(path: Path) -> list[Row]:
     """The whole lines of a results file, which may be absent."""
     *whole, _torn = path.read_bytes().split(b"\n") if path.exists() else [b""]
     lines = [line.decode(errors="replace").rstrip("\r").split("\t") for line in whole]
-    if lines and tuple(lines[0]) != COLUMNS:
+    if lines and tuple(lines[0]) not in (COLUMNS, _EARLIER_COLUMNS):
         raise ValueError(f"{path} is not a results file: its first line is not the header.")
     rows = []
     for number, fields in enumerate(lines[1:], start=2):
         try:
-            rows.append(row := dict(zip(COLUMNS, fields, strict=True)))
+            row = dict(zip(lines[0], fields, strict=True))
             json.loads(f"[{row['settings']},{row['seed']},{row['metrics']}]")
         except ValueError as error:
             raise ValueError(
                 f"Line {number} of {path} is damaged. Delete it, and its run will be done again."
             ) from error
+        row.setdefault("commit", "")
+        rows.append(row)
     return rows
+
+
+def _rewrite(path: Path, rows: list[Row]) -> None:
+    draft = path.with_suffix(".draft")
+    draft.write_bytes(_line(COLUMNS) + b"".join(_line(row.values()) for row in rows))
+    draft.replace(path)
 
 
 def append_row(path: Path, row: Row) -> None:
     """Add a run, and make sure that it is on disk."""
-    with FileLock(path.with_suffix(".lock")), path.open("a+b") as file:
-        file.seek(0)
-        whole = file.read().rfind(b"\n") + 1
-        file.truncate(whole)
-        file.write((b"" if whole else _line(COLUMNS)) + _line(row[name] for name in COLUMNS))
-        file.flush()
-        os.fsync(file.fileno())
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists() or not path.read_bytes().startswith(_line(COLUMNS)):
+            _rewrite(path, read_rows(path))
+        with path.open("a+b") as file:
+            file.seek(0)
+            file.truncate(file.read().rfind(b"\n") + 1)
+            file.write(_line(row[name] for name in COLUMNS))
+            file.flush()
+            os.fsync(file.fileno())
 
 
 def forget_methods(path: Path, methods: Collection[str], spared: Collection[str] = ()) -> None:
     """Delete the runs of these methods, except on the `spared` tasks."""
     with FileLock(path.with_suffix(".lock")):
         rows = read_rows(path)
-        kept = [r.values() for r in rows if r["method"] not in methods or r["task"] in spared]
-        draft = path.with_suffix(".draft")
-        draft.write_bytes(b"".join(map(_line, [COLUMNS, *kept])))
-        draft.replace(path)
+        _rewrite(path, [r for r in rows if r["method"] not in methods or r["task"] in spared])
 
 # %% ../../nbs/experiments/17_records.ipynb #45930cfc
 def read_results(path: str | Path) -> pd.DataFrame:
