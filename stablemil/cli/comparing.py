@@ -42,7 +42,8 @@ def _why_not_by_site(bags: Any, y: Any) -> str | None:
     if len(set(sites)) < 2:
         return "all bags are from one site"
     for label in dict.fromkeys(y.tolist()):
-        if len(homes := set(bags.sites[y == label].tolist())) == 1:
+        homes = set(bags.sites[y == label].tolist())
+        if len(homes) == 1:
             return f"all {label!r} bags are from the site {homes.pop()!r}"
     return None
 
@@ -53,11 +54,13 @@ def _protocols(asked: Protocol, bags: Any, y: Any, folds: int) -> dict[Protocol,
     if asked == Protocol.sites and problem:
         raise ValueError(f"No site can be left out: {problem}.")
     if asked == Protocol.auto and bags.sites is not None:
-        if not problem and (n_sites := len(set(bags.sites.tolist()))) > 20:
+        n_sites = len(set(bags.sites.tolist()))
+        if not problem and n_sites > 20:
             problem = f"there are {n_sites} of them, so that takes long; ask with --by sites"
         if problem:
             say(f"Warning: No site is left out: {problem}.")
-    chosen, grouped = {}, ", grouped by patient" * (bags.patients is not None)
+    chosen = {}
+    grouped = "" if bags.patients is None else ", grouped by patient"
     if asked != Protocol.sites:
         rarest, n = min(Counter(y.tolist()).items(), key=lambda pair: pair[1])
         if n < folds:
@@ -81,7 +84,8 @@ def _marked_causes(bags: Any, y: Any, model: Any) -> list[Any] | None:
 def _run(protocol: Protocol, methods: dict[str, Any], reading: Any, **options: Any) -> Any:
     from stablemil.evaluation import cross_validate_bags, leave_one_site_out
 
-    bags, n_folds = reading.bags, options.pop("n_folds")
+    bags = reading.bags
+    n_folds = options.pop("n_folds")
     options |= {"groups": bags.patients, "sites": bags.sites}
     options["instance_labels"] = _marked_causes(bags, reading.y, *methods.values())
     if protocol == Protocol.sites:
@@ -99,9 +103,10 @@ def summary(runs: Any) -> str:
     """A plain table with one row per method."""
     metrics = [name for name in _METRICS if name in runs and runs[name].notna().any()]
     rows = [["method", *(_METRICS[name] for name in metrics), "seconds"]]
-    rows[0] += ["lowest accuracy"] * ("site" in runs)
+    if "site" in runs:
+        rows[0].append("lowest accuracy")
     for method, own in runs.groupby("method", sort=False):
-        row = [method + " *" * bool(own["sees_test_features"].any())]
+        row = [f"{method} *" if own["sees_test_features"].any() else method]
         row += [f"{own[name].mean():.3f} ± {own[name].std():.3f}" for name in metrics]
         row = [cell.replace(" ± nan", "").replace("nan", "-") for cell in row]
         row.append(f"{own['seconds'].mean():.1f}")
@@ -111,8 +116,9 @@ def summary(runs: Any) -> str:
         rows.append(row)
     widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)]
     lines = ["".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    footnote = ["* sees the features of the test bags"] * bool(runs["sees_test_features"].any())
-    return "\n".join(lines + footnote)
+    if runs["sees_test_features"].any():
+        lines.append("* sees the features of the test bags")
+    return "\n".join(lines)
 
 # %% ../../nbs/cli/05_comparing.ipynb #54797788
 def _compare(
@@ -169,11 +175,13 @@ def evaluate(
     """
     path = table_path(output, [file, flags.labels])
     names = [name for given in methods or _USUAL for name in given.split(",")]
-    models, reading = make_models(names, settings, seed, device), read_labelled(file, flags)
+    models = make_models(names, settings, seed, device)
+    reading = read_labelled(file, flags)
     set_pos_label(models, pos_label, reading.y)
     import pandas as pd
 
-    tables, options = [], {"n_folds": folds, "n_repeats": repeats, "random_state": seed}
+    tables = []
+    options = {"n_folds": folds, "n_repeats": repeats, "random_state": seed}
     protocols = _protocols(by, reading.bags, reading.y, folds)
     for protocol, heading in protocols.items():
         if done := _compare(protocol, models, reading, settings, **options):

@@ -99,7 +99,8 @@ def _is_input(path: Path, source: Path) -> bool:
 
 def check_output(path: Path, inputs: Iterable[Path | None], flag: str = "--output") -> None:
     """Refuse a path that cannot be written, or that would replace one of the `inputs`."""
-    problem, path = None, path.expanduser()
+    problem = None
+    path = path.expanduser()
     if path.is_dir() or str(path) == "-":
         problem = f"{path} is a folder or a stream; give the name of a file"
     elif not path.parent.is_dir():

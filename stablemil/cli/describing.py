@@ -26,23 +26,31 @@ def tally(values: list[Any], most: int = 8) -> str:
 
 # %% ../../nbs/cli/03_describing.ipynb #9caeb15d
 def _features(bags: Any) -> str:
-    text, names = " x ".join(f"{n:,}" for n in bags.instance_shape), list(bags.feature_names or ())
-    text += ", sparse" * bags.is_sparse + ", read from disk when needed" * (not bags.in_memory)
+    text = " x ".join(f"{n:,}" for n in bags.instance_shape)
+    names = list(bags.feature_names or ())
+    if bags.is_sparse:
+        text += ", sparse"
+    if not bags.in_memory:
+        text += ", read from disk when needed"
     listed = [*names[:6], "...", names[-1]] if len(names) > 8 else names
     return f"{text} ({', '.join(map(str, listed))})" if names else text
 
 
 def _about_bags(file: Path, flags: Flags) -> list[tuple[str, Any]]:
     reading, warned = read_quietly(file, flags.options())
-    bags, y, sizes = reading.bags, reading.y, sorted(reading.bags.sizes.tolist())
+    bags = reading.bags
+    y = reading.y
+    sizes = sorted(reading.bags.sizes.tolist())
     spread = f"{sizes[0]:,} to {sizes[-1]:,} in a bag, median {sizes[len(sizes) // 2]:,}"
     carried = {"ids": bags.instance_ids, "labels": bags.instance_labels}
     carried["coordinates"] = bags[:20].coords if not bags.in_memory else bags.coords
     details = ", ".join(name for name, values in carried.items() if values is not None)
+    if details:
+        details = f", with {details}"
     rows = [
         ("Layout", reading.layout),
         ("Bags", f"{len(bags):,}, such as {', '.join(map(repr, bags.ids[:3].tolist()))}"),
-        ("Instances", f"{bags.n_instances:,} ({spread})" + (details and f", with {details}")),
+        ("Instances", f"{bags.n_instances:,} ({spread}){details}"),
         ("Features", _features(bags)),
         ("Labels", "none" if y is None else tally(y.tolist())),
         ("Positive", None if y is None else _positive(bags, y)),
@@ -61,7 +69,7 @@ def _positive(bags: Any, y: Any) -> str | None:
     classes = np.unique(y).tolist()
     if len(classes) == 2:
         return f"{classes[1]}, unless --pos-label names the other class"
-    return f"{len(classes)} classes; fit says which hold a cause" if classes[2:] else None
+    return f"{len(classes)} classes; fit says which hold a cause" if len(classes) > 2 else None
 
 # %% ../../nbs/cli/03_describing.ipynb #ce5b0301
 def _is_model(file: Path) -> bool:

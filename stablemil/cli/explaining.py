@@ -46,10 +46,12 @@ def destinations(
     """Whether a table is wanted, its path, and the report's."""
     only_report = not report and output is not None and output.suffix.lower() in (".html", ".htm")
     if only_report:
-        output, report = None, output
+        report = output
+        output = None
     if no_report and report:
         raise typer.BadParameter("a path for the report is given too", param_hint="--no-report")
-    output, report = table_path(output, inputs), None if no_report else report or DEFAULT_REPORT
+    output = table_path(output, inputs)
+    report = None if no_report else report or DEFAULT_REPORT
     if report is not None:
         check_output(report, inputs, "--report")
         if output is not None and output.resolve() == report.resolve():
@@ -98,7 +100,8 @@ def explain(
     from stablemil.evaluation.findings import Findings, check_explains
     from stablemil.evaluation.report import MAX_BAGS
 
-    check_explains(model := load(model_file, device=device))
+    model = load(model_file, device=device)
+    check_explains(model)
     reading = read(file, flags, model)
     bags = check_bags(reading.bags, model)
     say(f"{describe_classes(model)} Explaining {count(len(bags), 'bag')}...")

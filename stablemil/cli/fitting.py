@@ -82,7 +82,8 @@ def fit(
         raise typer.BadParameter(f"{name} does not adapt to test bags", param_hint="--test-bags")
     reading = read_labelled(file, flags)
     set_pos_label({name: model}, pos_label, reading.y)
-    extras, start = _extras(model, reading.bags, test_bags, flags), time.perf_counter()
+    extras = _extras(model, reading.bags, test_bags, flags)
+    start = time.perf_counter()
     say(f"Fitting {name}...")
     with blaming(settings):
         model.fit(reading.bags, reading.y, **extras)

@@ -88,7 +88,8 @@ def make_models(
     names: list[str], settings: list[str] | None, seed: int, device: str
 ) -> dict[str, Any]:
     """An unfitted estimator for each name."""
-    names, parsed = list(map(method_name, names)), list(map(parse_setting, settings or []))
+    names = list(map(method_name, names))
+    parsed = list(map(parse_setting, settings or []))
     shared = {"random_state": seed, "device": device}
     models = {name: _new(name).set_params(**shared) for name in names}
     for setting in sorted(parsed, key=lambda each: (each[1].count("__"), each[0] is not None)):
@@ -111,14 +112,16 @@ def set_pos_label(models: dict[str, Any], given: list[str] | None, y: Any) -> No
     """Give each model the classes that `--pos-label` names."""
     classes = list(dict.fromkeys(y.tolist()))
     named = {text: match_label(text, classes) for text in given or []}
-    for text in (text for text, name in named.items() if name is None):
-        problem = f"{text!r} is none of the labels, which include {classes[:10]}"
+    unknown = [text for text, name in named.items() if name is None]
+    if unknown:
+        problem = f"{unknown[0]!r} is none of the labels, which include {classes[:10]}"
         raise typer.BadParameter(problem, param_hint="--pos-label")
     chosen = list(dict.fromkeys(named.values()))
     if len(chosen) == len(classes) == 2:
         raise typer.BadParameter("of two classes, only one can be named", param_hint="--pos-label")
-    for model in models.values() if chosen else ():
-        model.set_params(pos_label=chosen if chosen[1:] else chosen[0])
+    if chosen:
+        for model in models.values():
+            model.set_params(pos_label=chosen if len(chosen) > 1 else chosen[0])
 
 
 def describe_classes(model: Any) -> str:

@@ -74,7 +74,8 @@ ModelFile = Annotated[
 
 def reads_bags(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command the flags for reading."""
-    own, added = inspect.signature(command).parameters, inspect.signature(Flags).parameters
+    own = inspect.signature(command).parameters
+    added = inspect.signature(Flags).parameters
     parameters = [each for each in (*own.values(), *added.values()) if each.name != "flags"]
 
     @wraps(command)
@@ -91,7 +92,8 @@ def _condensed(notes: list[str]) -> list[str]:
     """The notes, with those on single columns joined into one."""
     roles = {note: re.fullmatch(r"Column (.+ is the [\w ]+)\.", note) for note in notes}
     joined = ", ".join(match[1] for match in roles.values() if match)
-    return [f"Column {joined}."] * bool(joined) + [note for note in roles if not roles[note]]
+    others = [note for note in roles if not roles[note]]
+    return [f"Column {joined}.", *others] if joined else others
 
 
 def read_quietly(file: Path, options: dict[str, Any]) -> tuple[Any, list[str]]:
@@ -122,7 +124,8 @@ def read(file: Path, flags: Flags, model: Any = None) -> Any:
 
 def read_labelled(file: Path, flags: Flags) -> Any:
     """Read a file that must have labels."""
-    if (reading := read(file, flags)).y is None:
+    reading = read(file, flags)
+    if reading.y is None:
         raise ValueError(
             f"{file} has no labels. Name their column with --label-column, or give a second "
             "table with --labels."
@@ -145,7 +148,8 @@ def _read_for(model: Any, file: Path, options: dict[str, Any]) -> tuple[Any, lis
     try:
         first = read_quietly(file, options)
     except ValueError:
-        for retry in (hinted, options) if names else (options,):
+        retries = [hinted, options] if names else [options]
+        for retry in retries:
             with suppress(ValueError):
                 return _read_despite_gaps(file, **retry)
         raise
@@ -167,7 +171,8 @@ def match_label(given: Any, classes: list[Any]) -> Any:
         return str(label).casefold()
 
     for spelling in (str, lambda label: str(label).casefold(), value):
-        if len(found := [name for name in classes if spelling(name) == spelling(given)]) == 1:
+        found = [name for name in classes if spelling(name) == spelling(given)]
+        if len(found) == 1:
             return found[0]
     return None
 
@@ -178,7 +183,8 @@ def known_labels(y: Any, model: Any) -> list[Any] | None:
         return None
     classes = model.classes_.tolist()
     matches = {label: match_label(label, classes) for label in dict.fromkeys(y.tolist())}
-    for label in (label for label, name in matches.items() if name is None):
-        say(f"Warning: The labels are ignored, as {label!r} is none of the model's {classes}.")
+    unknown = [label for label, name in matches.items() if name is None]
+    if unknown:
+        say(f"Warning: The labels are ignored, as {unknown[0]!r} is none of the model's {classes}.")
         return None
     return [matches[label] for label in y.tolist()]

@@ -89,8 +89,9 @@ def _trials(seed: int, small: bool) -> Iterator[Trial]:
 class _AblationStudy(Study):
     def load(self, profile: str) -> dict[str, str]:
         try:
-            for name in () if profile == "smoke" else ABLATED_COHORTS:
-                load_cohort(name)
+            if profile != "smoke":
+                for name in ABLATED_COHORTS:
+                    load_cohort(name)
         except ImportError as error:
             raise MissingDataError(str(error)) from error
         return super().load(profile)

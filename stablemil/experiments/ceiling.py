@@ -58,7 +58,8 @@ class Ceiling(BagClassifier):
     def _fit(self, bags: Bags, positive: Array, is_cause: Array | None = None) -> None:
         assert is_cause is not None
         self.pca_ = PCA(min(50, *bags.matrix.shape), random_state=self.random_state)
-        z, held_out = self.pca_.fit(bags.matrix).transform(bags.matrix), np.empty(len(is_cause))
+        z = self.pca_.fit(bags.matrix).transform(bags.matrix)
+        held_out = np.empty(len(is_cause))
         folds = StratifiedKFold(min(5, positive.sum(), (~positive).sum()))
         for _, fold in folds.split(positive, positive):
             out = np.isin(bags.owners, fold)

@@ -62,7 +62,8 @@ def bag_metrics(y: Array, odds: Array, threshold: float = 0) -> dict[str, float]
 
 # %% ../../nbs/experiments/19_cohort_studies.ipynb #5d86c630
 N_FOLDS = dict.fromkeys(COHORTS, 4) | {"malaria": 3, "kidney": 3}
-SMOKE_COHORTS, SMOKE_BAGS = ("birds", "kidney"), 40  # public, and quick to build
+SMOKE_COHORTS = ("birds", "kidney")  # public, and quick to build
+SMOKE_BAGS = 40
 
 
 def cohort_fold(cohort: str, number: int, seed: int, small: bool) -> Fold:
@@ -77,7 +78,8 @@ def cohort_fold(cohort: str, number: int, seed: int, small: bool) -> Fold:
 
 # %% ../../nbs/experiments/19_cohort_studies.ipynb #fcba02be
 def _measure_fold(name: str, fold: Fold, seed: int) -> dict[str, float]:
-    model, test = _fitted(name, fold.train_bags, fold.train_y, seed), fold.test_bags
+    model = _fitted(name, fold.train_bags, fold.train_y, seed)
+    test = fold.test_bags
     threshold = 0 if name == "MeanLogistic" else logit(fold.train_y.mean())
     scores = bag_metrics(fold.test_y, model.decision_function(test), threshold)
     if test.instance_labels is not None and hasattr(model, "instance_scores"):
@@ -135,16 +137,16 @@ def ceiling_odds(train: Sample, bags: Bags, needs_all: bool, seed: int) -> Array
     is_cause, classes = map(np.concatenate, (train.instance_labels, train.instance_classes))
     kinds = [classes == name for name in np.unique(classes[is_cause])] if needs_all else [is_cause]
 
-    def evidence(known: Array, judged: Bags) -> Array:
+    def log_share(known: Array, judged: Bags) -> Array:
         rows = train.bags.rows_of(known)
         shares = [_shares(train.bags.matrix[rows], kind[rows], judged, seed) for kind in kinds]
         return np.log(FLOOR + np.min(shares, axis=0))[:, None]
 
     held_out = np.empty((len(train.y), 1))
     for known, rest in make_folds(train.y, None, 3, seed):
-        held_out[rest] = evidence(known, train.bags[rest])
+        held_out[rest] = log_share(known, train.bags[rest])
     rule = LogisticRegression(C=RULE_C, class_weight="balanced").fit(held_out, train.y)
-    return rule.decision_function(evidence(np.arange(len(train.y)), bags))
+    return rule.decision_function(log_share(np.arange(len(train.y)), bags))
 
 # %% ../../nbs/experiments/19_cohort_studies.ipynb #a1bfac58
 SOURCES = ("digits-gradients", "newsgroups")
@@ -152,7 +154,8 @@ _SMALL: dict[str, Any] = {"n_train": 24, "n_test": 24, "bag_size": (24, 24)}
 
 
 def scenario_task(source: str, scenario: str, seed: int, small: bool) -> Task:
-    (x, classes), planted = instances(source, small), triples(source)[seed % 5]
+    x, classes = instances(source, small)
+    planted = triples(source)[seed % 5]
     sizes = _SMALL if small else {}
     return cohort_scenario(x, classes, scenario, planted, random_state=seed, **sizes)
 
@@ -168,7 +171,9 @@ def _measure_scenario(name: str, scenario: str, task: Task, seed: int) -> dict[s
 
 def _scenario_trials(seed: int, small: bool) -> Iterator[Trial]:
     rows = [(source, scenario) for source in SOURCES for scenario in SCENARIOS]
-    for source, scenario in zip(SOURCES, ("batches", "both"), strict=True) if small else rows:
+    if small:
+        rows = list(zip(SOURCES, ("batches", "both"), strict=True))
+    for source, scenario in rows:
         names = (*CONTENDERS, CEILING)
         methods = [Method(name, partial(_measure_scenario, name, scenario)) for name in names]
         build = partial(scenario_task, source, scenario, seed, small)

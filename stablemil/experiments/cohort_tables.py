@@ -32,7 +32,7 @@ def cohort_table(runs: pd.DataFrame, metric: str = "auc") -> pd.DataFrame:
     """
     table = _percent(runs, ["task"], metric)
     table = table.loc[[name for name in COHORTS if name in table.index]]
-    table = table.rename(index=lambda name: name + " *" * COHORTS[name].is_derived)
+    table = table.rename(index=lambda name: f"{name} *" if COHORTS[name].is_derived else name)
     mean = table.mean(skipna=False).to_frame("mean").T
     return pd.concat([table, mean]).rename_axis("cohort")
 

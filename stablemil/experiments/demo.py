@@ -40,7 +40,8 @@ def _draw_roles(images: np.ndarray, evidence: pd.DataFrame, title: str) -> Figur
         "background of\nnegative bags": background & (evidence.association < 0),
         "unrelated": evidence.role == "unrelated",
     }
-    figure, rng = Figure(figsize=(7.5, 2.9), layout="constrained"), np.random.default_rng(0)
+    figure = Figure(figsize=(7.5, 2.9), layout="constrained")
+    rng = np.random.default_rng(0)
     for ax, (name, chosen) in zip(figure.subplots(len(rows)), rows.items(), strict=True):
         strip = np.zeros((14, 10, 10))
         picks = rng.permutation(np.flatnonzero(chosen))[: len(strip)]
@@ -77,7 +78,8 @@ class Demo:
 
 def run_demo(digit: int = 7, seed: int = 0, progress: bool = True) -> Demo:
     """Train the four methods, and test them with and without the shift."""
-    task, default = demo_task(digit, seed), StableMIL(random_state=seed)
+    task = demo_task(digit, seed)
+    default = StableMIL(random_state=seed)
     methods: dict[str, Any] = {
         "miFV": MiFV(random_state=seed),
         "MILES": MILES(random_state=seed),
@@ -85,7 +87,8 @@ def run_demo(digit: int = 7, seed: int = 0, progress: bool = True) -> Demo:
         "StableMIL": default,
     }
     scores = {}
-    for name, model in (bar := tqdm(methods.items(), "Training", disable=not progress)):
+    bar = tqdm(methods.items(), "Training", disable=not progress)
+    for name, model in bar:
         bar.set_postfix_str(name)
         model.fit(task.train.bags, task.train.y)
         scores[name] = [100 * model.score(s.bags, s.y) for s in (task.unshifted, task.test)]

@@ -32,7 +32,8 @@ def with_mean(table: pd.DataFrame) -> pd.DataFrame:
 
 def beside_published(runs: pd.DataFrame, table: str) -> pd.DataFrame:
     """Every method on every task: our accuracy in percent, then the paper's."""
-    ours = with_mean(tasks := percent(runs, "task"))
+    tasks = percent(runs, "task")
+    ours = with_mean(tasks)
     theirs = with_mean(printed(table)[tasks.columns]).reindex(ours.index)
     joined = pd.concat({"ours": ours, "published": theirs}, axis=1).swaplevel(axis=1)
     return by_method(joined[list(ours.columns)])
@@ -59,7 +60,8 @@ def plot_thresholds(runs: pd.DataFrame) -> Figure:
     """Accuracy, and the purity of the pool, against the threshold of the paper's method."""
     runs = runs.assign(accuracy=100 * runs.accuracy, pool_precision=100 * runs.pool_precision)
     swept, fixed = runs[runs.threshold.notna()], runs[runs.threshold.isna()]
-    levels, tasks = sorted(swept.threshold.unique()), swept.groupby("task", sort=False)
+    levels = sorted(swept.threshold.unique())
+    tasks = swept.groupby("task", sort=False)
     figure = plt.figure(figsize=(10, 4.8), layout="constrained")
     axes = figure.subplots(2, len(tasks), sharex=True, sharey="row", squeeze=False)
     for (top, bottom), (task, part) in zip(axes.T, tasks, strict=True):

@@ -28,10 +28,8 @@ def seconds_per_image(published_network: bool) -> float:
     """The time to train on one 28 x 28 image once, with the device that `"auto"` gives."""
     model = CausalMIL.from_paper() if published_network else AttentionMIL()
     n_bags = 8 if published_network else 32
-    bags, y = (
-        np.random.default_rng(0).random((n_bags, 30, 28, 28), np.float32),
-        np.arange(n_bags) % 2,
-    )
+    bags = np.random.default_rng(0).random((n_bags, 30, 28, 28), np.float32)
+    y = np.arange(n_bags) % 2
     with one_thread(), warnings.catch_warnings(action="ignore", category=WeakSignalWarning):
         model.set_params(epochs=1, progress=False).fit(bags, y)  # this also starts torch up
         clock = time.perf_counter if torch.cuda.is_available() else time.process_time
@@ -44,7 +42,7 @@ def _image_seconds(trial: Trial, method: Method) -> float:
     size = 180 if trial.task == "colon" else trial.settings.get("bag_size", 10)
     default = CausalMIL.from_paper() if method.name == PAPER else CausalMIL()
     images = method.settings["n_train"] * size * (method.settings["epochs"] or default.epochs)
-    share = 1 if method.name in (PAPER, ATTENTION, KERNEL, MIVAE) else 1 / 3  # what screening keeps
+    share = 1 if method.name in (PAPER, ATTENTION, KERNEL, MIVAE) else 1 / 3  # what skipping leaves
     return share * images * seconds_per_image(method.name == PAPER)
 
 # %% ../../nbs/experiments/16_forecast.ipynb #35facb36

@@ -126,13 +126,15 @@ def _logits(model: Any, bags: Bags) -> Array:
 
 # %% ../../nbs/experiments/11_image_studies.ipynb #e9e90109
 def _score(name: str, model: Any, bags: Bags) -> dict[str, float]:
-    (y, truth), metrics = _labels(bags), {}
+    y, truth = _labels(bags)
+    metrics = {}
     if name in (*_MAX_POOLED, *VARIANTS):
         scores = _logits(model, bags)
         called = np.maximum.reduceat(scores, bags.offsets[:-1]) > 0
         metrics["instance_accuracy"] = np.mean((scores > 0) == truth)
     else:
-        scores, called = np.concatenate(model.instance_scores(bags)), model.predict(bags)
+        scores = np.concatenate(model.instance_scores(bags))
+        called = model.predict(bags)
     if name in (ATTENTION, KERNEL):
         weights = np.concatenate(model.instance_scores(bags, kind="weights"))
         metrics["weights_ap"] = average_precision_score(truth, weights)
@@ -144,7 +146,7 @@ def _measure(name: str, network: str, size: Size, data: _Data, seed: int) -> dic
     options: dict[str, Any] = {"augment": "tissue"} if network == "colon" else {}
     options |= {} if size.epochs is None else {"epochs": size.epochs}
     if (name, network) == (SUPERVISED, "coloured"):
-        options["screen"] = False  # here its threshold is judged, which screening would move
+        options["screen"] = False  # here its threshold is judged, which skipping would move
     model = _model(name, network, progress=False, random_state=seed, **options)
     y, truth = _labels(data.train)
     with warnings.catch_warnings(action="ignore", category=WeakSignalWarning):  # the score says it
@@ -193,7 +195,8 @@ def _witness_trial(
     **recipe: Any,
 ) -> Trial:
     def build() -> _Data:
-        pools, half = image_pools(source, profile), size.n_train // 2
+        pools = image_pools(source, profile)
+        half = size.n_train // 2
         train = witness_bags(
             *pools.train, n_positive=half, n_negative=half, random_state=seed, **recipe
         )
@@ -247,16 +250,15 @@ def _colon(profile: str, size: Size, seed: int) -> Iterator[Trial]:
 # %% ../../nbs/experiments/11_image_studies.ipynb #4c490fdb
 def _coloured(profile: str, size: Size, seed: int) -> Iterator[Trial]:
     def build(source: str, labels: Any) -> _Data:
-        pools, counts = (
-            image_pools(source, profile),
-            {"n_train": size.n_train, "n_test": size.n_test},
-        )
+        pools = image_pools(source, profile)
+        counts = {"n_train": size.n_train, "n_test": size.n_test}
         task = coloured_bags(*pools.train, labels=labels, random_state=seed, **counts)
         return _Data(task.train.bags, task.test.bags, task.unshifted.bags, pools.from_test_split)
 
     for source in ("mnist",) if profile == "smoke" else ("mnist", "fashion"):
         for labels in ("clean", "noisy"):
-            methods, settings = _methods(size, "coloured"), {"labels": labels}
+            methods = _methods(size, "coloured")
+            settings = {"labels": labels}
             yield Trial(source, seed, partial(build, source, labels), methods, settings)
 
 # %% ../../nbs/experiments/11_image_studies.ipynb #b866eb69

@@ -88,7 +88,8 @@ def coloured_table(runs: pd.DataFrame) -> pd.DataFrame:
 def plot_precision(runs: pd.DataFrame) -> Figure:
     """A panel per task, with a dot per run and a bar at each method's mean."""
     scored = by_scoring(runs)
-    tasks, order = scored.groupby("task", sort=False), scored.method.unique()
+    tasks = scored.groupby("task", sort=False)
+    order = scored.method.unique()
     size = (2.4 + 2.2 * len(tasks), 1.1 + 0.24 * len(order))
     figure = plt.figure(figsize=size, layout="constrained")
     axes = figure.subplots(1, len(tasks), sharey=True, squeeze=False)[0]
@@ -115,7 +116,8 @@ def plot_sensitivity(runs: pd.DataFrame) -> Figure:
         options = {"hue": "method", "hue_order": scored.method.unique(), "legend": x == "rate"}
         sns.lineplot(part, x=x, y="instance_ap", errorbar=None, marker="o", ax=ax, **options)
         ax.set(xscale="log", xlabel=label, ylabel="instance average precision")
-        ax.set_xticks(ticks := np.unique(part[x]), [f"{tick:g}" for tick in ticks])
+        ticks = np.unique(part[x])
+        ax.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
         ax.minorticks_off()
     sns.move_legend(axes[1], "upper left", bbox_to_anchor=(1, 1), title=None, frameon=False)
     sns.despine(figure)

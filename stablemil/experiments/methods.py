@@ -64,7 +64,9 @@ def _fit(model: Any, bags: Bags, y: Array, test_bags: Bags, **extras: Any) -> An
 
 # %% ../../nbs/experiments/03_methods.ipynb #7e0ccfdd
 def _measure(make: Callable[..., Any], sites: bool, task: Task, seed: int) -> dict[str, float]:
-    model, train, test = make(random_state=seed), task.train, task.test
+    model = make(random_state=seed)
+    train = task.train
+    test = task.test
     extras: dict[str, Any] = {"sites": train.sites} if sites else {}
     if isinstance(model, Ceiling):
         extras["instance_labels"] = train.instance_labels
@@ -88,7 +90,8 @@ def shift_method(
 
 # %% ../../nbs/experiments/03_methods.ipynb #db8960c4
 def _measure_threshold(threshold: float, task: Task, seed: int) -> dict[str, float]:
-    model, train = StableMIL.from_paper(threshold=threshold, random_state=seed), task.train
+    model = StableMIL.from_paper(threshold=threshold, random_state=seed)
+    train = task.train
     try:
         model.fit(train.bags, train.y)
     except ValueError as error:

@@ -58,7 +58,8 @@ def image_rows(rows: dict[str, Array]) -> Figure:
 
 # %% ../../nbs/experiments/13_pictures.ipynb #47c05d68
 def _drawn(profile: str, source: str, models: dict[str, tuple[Any, int]]) -> Figure:
-    pools, half = image_pools(source, profile), N_BAGS[profile] // 2
+    pools = image_pools(source, profile)
+    half = N_BAGS[profile] // 2
     images, classes = pools.test
     originals = np.concatenate([images[classes == name][:2] for name in range(10)])
     rows = {"original": originals}
@@ -83,7 +84,8 @@ def _ablations(profile: str) -> Figure:
 # %% ../../nbs/experiments/13_pictures.ipynb #6f0927e3
 def _tissue(profile: str) -> Figure:
     count = 12 if profile == "smoke" else 100
-    (bags, y), images = load_colon_cancer(count), load_colon_tissue(count)
+    bags, y = load_colon_cancer(count)
+    images = load_colon_tissue(count)
     held_out = np.arange(count) % 5 == 0
     model = _causal(profile, augment="tissue").fit(bags[~held_out], y[~held_out])
     shown = [*np.flatnonzero(held_out & (y == 1))[:3], *np.flatnonzero(held_out & (y == 0))[:1]]

@@ -39,7 +39,8 @@ def _first(sample: Sample, n: int) -> Sample:
 
 def robustness_task(source: str, shift: str, case: int, seed: int, small: bool = False) -> Task:
     """The bags of one row, for the triple of classes numbered `case`, from 0 to 4."""
-    (x, classes), (cause, second, third) = instances(source, small), triples(source)[case]
+    x, classes = instances(source, small)
+    cause, second, third = triples(source)[case]
     n_train, n_test = (20, 20) if small else (200, 400)
     options: dict[str, Any] = {"random_state": 5 * seed + case, **(SMALL_BAGS if small else {})}
     if shift == "cause mix":  # its split is random, so draw too many bags and keep the first

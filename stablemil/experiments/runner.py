@@ -113,7 +113,8 @@ def _failure(row: Row, error: Exception) -> str:
 def _run(row: Row, method: Method, data: Any) -> Row | str:
     try:
         with one_thread():
-            clock, processor = time.perf_counter(), time.process_time()
+            clock = time.perf_counter()
+            processor = time.process_time()
             metrics = method.measure(data, int(row["seed"]))
             clock, processor = time.perf_counter() - clock, time.process_time() - processor
         stored = as_json({name: float(f"{value:.5g}") for name, value in metrics.items()})
@@ -123,7 +124,8 @@ def _run(row: Row, method: Method, data: Any) -> Row | str:
 
 # %% ../../nbs/experiments/01_runner.ipynb #a7d176e3
 def _identify(trial: Trial, method: Method) -> Row:
-    settings, seed = as_json({**trial.settings, **method.settings}), str(trial.seed)
+    settings = as_json({**trial.settings, **method.settings})
+    seed = str(trial.seed)
     return {"task": trial.task, "method": method.name, "settings": settings, "seed": seed}
 
 
@@ -210,11 +212,14 @@ def run_trials(
     - `progress`: whether to show a bar on standard error.
     """
     trials = [trial for trial in trials if trial.task not in skip]
-    path, plan, outcome = Path(path), _plan(trials, methods), Outcome()
+    path = Path(path)
+    plan = _plan(trials, methods)
+    outcome = Outcome()
     path.parent.mkdir(parents=True, exist_ok=True)
     if rerun and path.exists():
         forget_methods(path, {method.name for _, runs in plan for _, method in runs}, skip)
-    stored, total = set(map(run_key, read_rows(path))), sum(len(runs) for _, runs in plan)
+    stored = set(map(run_key, read_rows(path)))
+    total = sum(len(runs) for _, runs in plan)
     plan = [(trial, [run for run in runs if run_key(run[0]) not in stored]) for trial, runs in plan]
     outcome.kept = total - sum(len(runs) for _, runs in plan)
     stamp = {

@@ -30,7 +30,8 @@ def _images(load: Callable[..., tuple[Array, Array]], small: bool) -> tuple[Arra
 def _topics(small: bool) -> tuple[Array, Array]:
     posts, names = load_newsgroups(download=not small)
     step = 10 if small else 1
-    posts, groups = posts[::step], np.unique(names, return_inverse=True)[1][::step]
+    posts = posts[::step]
+    groups = np.unique(names, return_inverse=True)[1][::step]
     in_bags = np.flatnonzero(np.arange(len(posts)) % 3)
     return topic_features([posts[i] for i in in_bags], fit_on=posts[::3]), groups[in_bags]
 
