@@ -24,6 +24,7 @@ from sklearn.utils.validation import has_fit_parameter
 from stablemil import BagClassifier, Bags, InstanceTransformer, StableMIL, evaluation, read_bags
 from stablemil.baselines import MeanLogistic
 from stablemil.cli import app
+from stablemil.data.files.request import Request
 from stablemil.experiments import read_results
 
 FILE = Path(__file__).with_name("promised.json")
@@ -156,6 +157,12 @@ def reading_options():
     return options.__annotations__
 
 
+def reading_defaults():
+    """`read_bags` hands its options to a `Request`, which holds their defaults."""
+    given = defaults(Request)
+    return {f"stablemil.read_bags({name}=)": given[name] for name in reading_options()}
+
+
 def public_with_members():
     found = public()
     for name, value in public().items():
@@ -188,7 +195,8 @@ def current():
             f"{name}({parameter}=)": default
             for name, value in values.items()
             for parameter, default in defaults(value).items()
-        },
+        }
+        | reading_defaults(),
         "attributes": {
             name: " ".join(a for a in documented_attributes(kind) if hasattr(fitted(kind), a))
             for name, kind in estimators().items()
