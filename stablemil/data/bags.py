@@ -60,138 +60,26 @@ def _checked(name: str, values: Any, ids: Array, sizes: Array, width: int) -> An
     return names
 
 # %% ../../nbs/data/00_bags.ipynb #2c4ba0d4
-class _Layout:
-    ids: Array
-    offsets: Array
-    instance_shape: tuple[int, ...]
-
-    def rows_of(self, chosen: ArrayLike) -> Array:
-        """The row numbers of all instances of the bags at the `chosen` positions."""
-        starts, sizes = self.offsets[:-1][np.asarray(chosen)], self.sizes[np.asarray(chosen)]
-        return np.repeat(starts - (sizes.cumsum() - sizes), sizes) + np.arange(sizes.sum())
-
-    def split(self, values: ArrayLike) -> list[Array]:
-        """Cut one value per instance into one array per bag."""
-        flat = np.asarray(values)
-        if len(flat) != self.n_instances:
-            raise ValueError(f"There are {self.n_instances} instances but {len(flat)} values.")
-        return np.split(flat, self.offsets[1:-1])
-
-    def __len__(self) -> int:
-        return len(self.ids)
-
-    @property
-    def shape(self) -> tuple[int]:
-        """`(number of bags,)`. It makes scikit-learn split `Bags` whole, details included."""
-        return (len(self),)
-
-    @property
-    def sizes(self) -> Array:
-        """The number of instances in each bag."""
-        return np.diff(self.offsets)
-
-    @property
-    def owners(self) -> Array:
-        """For each instance, the position of its bag."""
-        return np.repeat(np.arange(len(self)), self.sizes)
-
-    @property
-    def n_instances(self) -> int:
-        return int(self.offsets[-1])
-
-    @property
-    def n_features(self) -> int:
-        """How many numbers an instance has."""
-        return int(np.prod(self.instance_shape))
-
-# %% ../../nbs/data/00_bags.ipynb #6d7f2bd3
-class _Detailed(_Layout):
-    patients: Array | None = None
-    sites: Array | None = None
-    instance_ids: Array | None = None
-    instance_labels: Array | None = None
-    coords: Array | None = None
-    feature_names: tuple[Any, ...] | None = None
-
-    def _lay_out(self, sizes: Array, shape: tuple[int, ...], ids: Any, details: Details) -> None:
-        """Set everything but the instances themselves. `shape` is that of one instance."""
-        if unknown := details.keys() - Details.__annotations__.keys():
-            raise TypeError(f"Bags takes no argument {unknown.pop()!r}.")
-        self.ids = np.arange(len(sizes)) if ids is None else one_per_bag(ids, len(sizes), "ids")
-        self.offsets = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
-        self.instance_shape = tuple(map(int, shape))
-        for name, values in details.items():
-            setattr(self, name, _checked(name, values, self.ids, self.sizes, self.n_features))
-
-    def _details(self, chosen: Array | None = None) -> Details:
-        """The details of all bags, or of those at the `chosen` positions."""
-        details: Any = {name: getattr(self, name) for name in Details.__annotations__}
-        if chosen is not None:
-            for names, rows in ((_PER_BAG, chosen), (_PER_INSTANCE, self.rows_of(chosen))):
-                details |= {n: details[n][rows] for n in names if details[n] is not None}
-        return cast(Details, details)
-
-# %% ../../nbs/data/00_bags.ipynb #c75ab173
-class _Storage(_Detailed):
-    instances: Any
-
-    @property
-    def in_memory(self) -> bool:
-        """False for bags that are read on demand. They have no `instances` or `matrix`."""
-        return "instances" in vars(self)
-
-    @property
-    def is_sparse(self) -> bool:
-        return self.in_memory and bool(sparse.issparse(self.instances))
-
-    @property
-    def matrix(self) -> Any:
-        """All instances as rows, with images flattened. It is sparse if they are."""
-        return self.instances if self.is_sparse else self.instances.reshape(self.n_instances, -1)
-
-    def take(self, rows: ArrayLike | slice) -> Array:
-        """These instances, by overall row number: dense, of shape (rows, *instance_shape)."""
-        taken: Array = self.instances[rows if isinstance(rows, slice) else np.asarray(rows)]
-        return sparse.csr_array(taken).toarray() if self.is_sparse else taken
-
-    def chunks(self, max_numbers: int = 2**22) -> Iterator[tuple[slice, Array]]:
-        """All instances in order, as (rows, dense array). A chunk may cut through a bag."""
-        step = max(1, max_numbers // self.n_features)
-        for start in range(0, self.n_instances, step):
-            rows = slice(start, min(start + step, self.n_instances))
-            yield rows, self.take(rows)
-
-    def check_finite(self) -> None:
-        """Raise a `ValueError` that locates the first NaN or infinity in memory, if any."""
-        if self.in_memory:
-            _check_finite(self)
-
-    def __repr__(self) -> str:
-        sizes = " to ".join(f"{n:,}" for n in sorted({self.sizes.min(), self.sizes.max()}))
-        return (
-            f"{type(self).__name__}({len(self):,} bag{'s' * (len(self) > 1)} of {sizes} "
-            f"instance{'s' * (sizes != '1')}, {self.n_instances:,} in all, "
-            f"{describe(self.instance_shape)}{', sparse' * self.is_sparse})"
-        )
+def _rows_of(offsets: Array, chosen: Array) -> Array:
+    sizes = np.diff(offsets)[chosen]
+    shifts = offsets[:-1][chosen] - (sizes.cumsum() - sizes)
+    return np.repeat(shifts, sizes) + np.arange(sizes.sum())
 
 # %% ../../nbs/data/00_bags.ipynb #4fed48f6
-def _check_finite(bags: _Storage) -> None:
-    values = bags.instances.data if bags.is_sparse else bags.instances
+def _first_non_finite(instances: Any) -> tuple[int, int, str] | None:
+    """The row, the column and the kind of the first value that is not finite."""
+    values = instances.data if sparse.issparse(instances) else instances
     if np.isfinite([values.min(initial=0), values.max(initial=0)]).all():
-        return
+        return None
     first = int(np.argmin(np.isfinite(values)))
-    row, column = divmod(first, bags.n_features)
-    if bags.is_sparse:
-        row, column = (int(index[first]) for index in bags.instances.tocoo().coords)
-    bag, value = bags.owners[row], "NaN" if np.isnan(values.flat[first]) else "infinity"
-    feature = bags.feature_names[column] if bags.feature_names else column
-    raise ValueError(
-        f"Bag {bags.ids.tolist()[bag]!r} holds {value} "
-        f"at instance {row - bags.offsets[bag]}, feature {feature!r}."
-    )
+    if sparse.issparse(instances):
+        row, column = (int(index[first]) for index in instances.tocoo().coords)
+    else:
+        row, column = divmod(first, instances[0].size)
+    return row, column, "NaN" if np.isnan(values.flat[first]) else "infinity"
 
 # %% ../../nbs/data/00_bags.ipynb #ee600f2c
-class Bags(_Storage):
+class Bags:
     """A sequence of (instances, features) arrays, stored as one matrix plus offsets.
 
     - `bags`: one array, data frame or sparse matrix per bag. Instances may also be images, such as
@@ -201,6 +89,17 @@ class Bags(_Storage):
     - `instance_ids`, `instance_labels`, `coords`: one value, or one (x, y), per instance.
     - `feature_names`: by default the columns of the data frames.
     """
+
+    instances: Any
+    ids: Array
+    offsets: Array
+    instance_shape: tuple[int, ...]
+    patients: Array | None = None
+    sites: Array | None = None
+    instance_ids: Array | None = None
+    instance_labels: Array | None = None
+    coords: Array | None = None
+    feature_names: tuple[Any, ...] | None = None
 
     def __init__(
         self, bags: Iterable[Any], ids: Iterable[Any] | None = None, **details: Unpack[Details]
@@ -243,6 +142,24 @@ class Bags(_Storage):
         bags.check_finite()
         return bags
 
+    def _lay_out(self, sizes: Array, shape: tuple[int, ...], ids: Any, details: Details) -> None:
+        """Set everything but the instances themselves. `shape` is that of one instance."""
+        if unknown := details.keys() - Details.__annotations__.keys():
+            raise TypeError(f"Bags takes no argument {unknown.pop()!r}.")
+        self.ids = np.arange(len(sizes)) if ids is None else one_per_bag(ids, len(sizes), "ids")
+        self.offsets = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+        self.instance_shape = tuple(map(int, shape))
+        for name, values in details.items():
+            setattr(self, name, _checked(name, values, self.ids, self.sizes, self.n_features))
+
+    def _details(self, chosen: Array | None = None) -> Details:
+        """The details of all bags, or of those at the `chosen` positions."""
+        details: Any = {name: getattr(self, name) for name in Details.__annotations__}
+        if chosen is not None:
+            for names, rows in ((_PER_BAG, chosen), (_PER_INSTANCE, self.rows_of(chosen))):
+                details |= {n: details[n][rows] for n in names if details[n] is not None}
+        return cast(Details, details)
+
     def with_instances(self, instances: Any, feature_names: Any = None) -> "Bags":
         """The same bags and details with other features, given as one row per instance."""
         details = self._details() | Details(feature_names=feature_names)
@@ -262,8 +179,96 @@ class Bags(_Storage):
         return self.instances[rows] if self.in_memory else self.take(rows)
 
     def _subset(self, chosen: Array) -> "Bags":
-        instances, sizes = self.instances[self.rows_of(chosen)], self.sizes[chosen]
-        return Bags.from_sizes(instances, sizes, self.ids[chosen], **self._details(chosen))
+        instances = self.instances[self.rows_of(chosen)]
+        return Bags.from_sizes(
+            instances, self.sizes[chosen], self.ids[chosen], **self._details(chosen)
+        )
 
     def __iter__(self) -> Iterator[Array]:
         return (self[i] for i in range(len(self)))
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def shape(self) -> tuple[int]:
+        """`(number of bags,)`. It makes scikit-learn split `Bags` whole, details included."""
+        return (len(self),)
+
+    @property
+    def sizes(self) -> Array:
+        """The number of instances in each bag."""
+        return np.diff(self.offsets)
+
+    @property
+    def owners(self) -> Array:
+        """For each instance, the position of its bag."""
+        return np.repeat(np.arange(len(self)), self.sizes)
+
+    @property
+    def n_instances(self) -> int:
+        return int(self.offsets[-1])
+
+    @property
+    def n_features(self) -> int:
+        """How many numbers an instance has."""
+        return int(np.prod(self.instance_shape))
+
+    @property
+    def in_memory(self) -> bool:
+        """False for bags that are read on demand. They have no `instances` or `matrix`."""
+        return "instances" in vars(self)
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.in_memory and bool(sparse.issparse(self.instances))
+
+    @property
+    def matrix(self) -> Any:
+        """All instances as rows, with images flattened. It is sparse if they are."""
+        return self.instances if self.is_sparse else self.instances.reshape(self.n_instances, -1)
+
+    def rows_of(self, chosen: ArrayLike) -> Array:
+        """The row numbers of all instances of the bags at the `chosen` positions."""
+        return _rows_of(self.offsets, np.asarray(chosen))
+
+    def split(self, values: ArrayLike) -> list[Array]:
+        """Cut one value per instance into one array per bag."""
+        flat = np.asarray(values)
+        if len(flat) != self.n_instances:
+            raise ValueError(f"There are {self.n_instances} instances but {len(flat)} values.")
+        return np.split(flat, self.offsets[1:-1])
+
+    def take(self, rows: ArrayLike | slice) -> Array:
+        """These instances, by overall row number: dense, of shape (rows, *instance_shape)."""
+        taken: Array = self.instances[rows if isinstance(rows, slice) else np.asarray(rows)]
+        return sparse.csr_array(taken).toarray() if self.is_sparse else taken
+
+    def chunks(self, max_numbers: int = 2**22) -> Iterator[tuple[slice, Array]]:
+        """All instances in order, as (rows, dense array). A chunk may cut through a bag."""
+        step = max(1, max_numbers // self.n_features)
+        for start in range(0, self.n_instances, step):
+            rows = slice(start, min(start + step, self.n_instances))
+            yield rows, self.take(rows)
+
+    def check_finite(self) -> None:
+        """Raise a `ValueError` that locates the first NaN or infinity in memory, if any."""
+        if not self.in_memory or (found := _first_non_finite(self.instances)) is None:
+            return
+        row, column, value = found
+        bag = self.owners[row]
+        feature = self.feature_names[column] if self.feature_names else column
+        raise ValueError(
+            f"Bag {self.ids.tolist()[bag]!r} holds {value} "
+            f"at instance {row - self.offsets[bag]}, feature {feature!r}."
+        )
+
+    def __repr__(self) -> str:
+        sizes = " to ".join(f"{n:,}" for n in sorted({self.sizes.min(), self.sizes.max()}))
+        bags = "bag" if len(self) == 1 else "bags"
+        instances = "instance" if sizes == "1" else "instances"
+        storage = ", sparse" if self.is_sparse else ""
+        return (
+            f"{type(self).__name__}({len(self):,} {bags} of {sizes} {instances}, "
+            f"{self.n_instances:,} in all, {describe(self.instance_shape)}{storage})"
+        )

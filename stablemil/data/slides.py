@@ -57,55 +57,29 @@ def _runs(keys: Array) -> list[slice]:
     return [slice(start, stop) for start, stop in pairwise([*starts, len(keys)])]
 
 # %% ../../nbs/data/08_slides.ipynb #dd89fdb4
-class _SlideStorage(Bags):
-    _slides: list[Slide]
-    _dtype: type
+def _by_slide(rows: Array, offsets: Array) -> list[tuple[int, slice]]:
+    """Each slide that has some of the sorted `rows`, and which of them it has."""
+    owners = np.searchsorted(offsets, rows, side="right") - 1
+    return [(int(owners[run.start]), run) for run in _runs(owners)]
 
-    def chunks(self, max_numbers: int = 2**22) -> Iterator[tuple[slice, Array]]:
-        """All instances in order, as (rows, array). A chunk lies within one slide."""
-        step, start = max(1, max_numbers // self.n_features), 0
-        for slide, name in zip(self._slides, self.ids.tolist(), strict=True):
-            cuts = [*range(0, slide.shape[0], step), slide.shape[0]]
-            for block in read_pieces(slide, [slice(*ends) for ends in pairwise(cuts)], name):
-                yield slice(start, start + len(block)), block.astype(self._dtype, copy=False)
-                start += len(block)
 
-    def take(self, rows: ArrayLike | slice) -> Array:
-        """These instances, by overall row number, in the order asked."""
-        asked = _row_numbers(rows, self.n_instances)
-        wanted, back = np.unique(asked, return_inverse=True)
-        taken: Array = np.empty((len(wanted), self.n_features), self._dtype)
-        owners = np.searchsorted(self.offsets, wanted, side="right") - 1
-        for run in _runs(owners):
-            bag = int(owners[run.start])
-            local = wanted[run] - self.offsets[bag]
-            parts = _runs(local // max(1, 2**21 // self.n_features))
-            blocks = read_pieces(self._slides[bag], [local[p] for p in parts], self.ids.item(bag))
-            for part, block in zip(parts, blocks, strict=True):
-                taken[run][part] = block
-        return taken if np.array_equal(wanted, asked) else taken[back.reshape(asked.shape)]
+def _read_rows(slide: Slide, rows: Array, name: Any, out: Array) -> None:
+    """Fill `out` with the sorted `rows` of one slide, holding only a block at a time."""
+    parts = _runs(rows // max(1, 2**21 // slide.shape[1]))
+    blocks = read_pieces(slide, [rows[part] for part in parts], name)
+    for part, block in zip(parts, blocks, strict=True):
+        out[part] = block
 
 # %% ../../nbs/data/08_slides.ipynb #7fa12102
-class _PlacedSlides(_SlideStorage):
-    _given_coords: Array | None = None
-
-    @property
-    def coords(self) -> Array | None:
-        """(instances, 2), with NaN for slides that have none; None if no slide has any."""
-        if self._given_coords is not None:
-            return self._given_coords
-        found = [read_coords(slide) for slide in self._slides]
-        if all(places is None for places in found):
-            return None
-        pairs = zip(found, self.sizes, strict=True)
-        return np.concatenate([np.full((n, 2), np.nan) if xy is None else xy for xy, n in pairs])
-
-    @coords.setter
-    def coords(self, values: Array | None) -> None:
-        self._given_coords = values
+def _all_coords(slides: list[Slide]) -> Array | None:
+    found = [read_coords(slide) for slide in slides]
+    if all(places is None for places in found):
+        return None
+    pairs = zip(found, (slide.shape[0] for slide in slides), strict=True)
+    return np.concatenate([np.full((n, 2), np.nan) if xy is None else xy for xy, n in pairs])
 
 # %% ../../nbs/data/08_slides.ipynb #79636ee8
-class SlideBags(_PlacedSlides):
+class SlideBags(Bags):
     """Bags that stay on disk, one `.h5`, `.pt` or `.npy` file each.
 
     - `paths`: the files, in the order of the bags.
@@ -114,6 +88,8 @@ class SlideBags(_PlacedSlides):
 
     `slides[3]` reads one slide. A subset or a pickle reads nothing. `Bags(slides)` reads them all.
     """
+
+    _given_coords: Array | None = None
 
     def __init__(
         self,
@@ -136,6 +112,35 @@ class SlideBags(_PlacedSlides):
     def paths(self) -> list[Path]:
         """Each bag's file."""
         return [slide.path for slide in self._slides]
+
+    @property
+    def coords(self) -> Array | None:
+        """(instances, 2), with NaN for slides that have none; None if no slide has any."""
+        return _all_coords(self._slides) if self._given_coords is None else self._given_coords
+
+    @coords.setter
+    def coords(self, values: Array | None) -> None:
+        self._given_coords = values
+
+    def chunks(self, max_numbers: int = 2**22) -> Iterator[tuple[slice, Array]]:
+        """All instances in order, as (rows, array). A chunk lies within one slide."""
+        step = max(1, max_numbers // self.n_features)
+        start = 0
+        for slide, name in zip(self._slides, self.ids.tolist(), strict=True):
+            cuts = [*range(0, slide.shape[0], step), slide.shape[0]]
+            for block in read_pieces(slide, [slice(*ends) for ends in pairwise(cuts)], name):
+                yield slice(start, start + len(block)), block.astype(self._dtype, copy=False)
+                start += len(block)
+
+    def take(self, rows: ArrayLike | slice) -> Array:
+        """These instances, by overall row number, in the order asked."""
+        asked = _row_numbers(rows, self.n_instances)
+        wanted, back = np.unique(asked, return_inverse=True)
+        taken: Array = np.empty((len(wanted), self.n_features), self._dtype)
+        for bag, run in _by_slide(wanted, self.offsets):
+            local = wanted[run] - self.offsets[bag]
+            _read_rows(self._slides[bag], local, self.ids.item(bag), out=taken[run])
+        return taken if np.array_equal(wanted, asked) else taken[back.reshape(asked.shape)]
 
     def _subset(self, chosen: Array) -> Self:
         if not len(chosen):
