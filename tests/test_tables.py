@@ -274,6 +274,14 @@ def test_instance_labels_give_bag_labels_only_on_request(read):
     assert_sample(read("bag,label,a,b,c\n" + text, columns={"label": "instance_label"}))
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("name", ["café", "€", "½±", "Ã"])
+@pytest.mark.parametrize("rows_before", [0, 60_000])
+def test_one_accent_at_the_very_end_is_read_rightly(read, encoding, name, rows_before):
+    text = "f,bag\n" + "1,a\n" * rows_before + f"2,{name}"
+    assert read(text.encode(encoding)).bags.ids[-1] == name
+
+
 def test_another_encoding_can_be_named(read):
     assert read("bag,f\n切片,1".encode("gbk"), encoding="gbk").bags.ids.tolist() == ["切片"]
 

@@ -8,13 +8,14 @@ __all__ = ['MAX_BYTES', 'MAX_NUMBERS', 'MAX_FEATURES', 'MAX_COLUMNS', 'MAX_RATIO
 
 # %% ../../../nbs/data/files/02_source.ipynb #36a1aab1
 import bz2
-import codecs
 import gzip
 import io
 import lzma
 import zipfile
 from pathlib import Path
 from typing import Any
+
+import chardet
 
 from .request import FileError, Request, damaged, option
 
@@ -86,26 +87,24 @@ def open_zip(data: bytes) -> zipfile.ZipFile:
     return archive
 
 # %% ../../../nbs/data/files/02_source.ipynb #99268704
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")
+_ENCODINGS = (*_MARKED, "ascii", "utf-8", "utf-16-le", "utf-16-be", "cp1252")
+_DOS_END = b"\x1a"  # the end mark of old DOS programs
+
+
 def _encoding(data: bytes, request: Request) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if request.encoding and not data.startswith(codecs.BOM_UTF8):
+    text = data.removesuffix(_DOS_END)
+    found = chardet.detect(
+        text, max_bytes=len(text) + 1, include_encodings=_ENCODINGS, compat_names=False
+    )["encoding"]
+    if request.encoding and found not in _MARKED:
         return request.encoding
-    for start, name in ((1, "utf-16-le"), (0, "utf-16-be")):
-        if data[start:400:2].count(0) > 0.4 * len(data[:400]):
-            return name
-    try:
-        data.isascii() or data.decode()
-    except UnicodeDecodeError:
-        if not data.startswith(codecs.BOM_UTF8):
-            request.notes.append(
-                "The text is not UTF-8, and was read as Windows-1252. If names look wrong, "
-                f"give the encoding, as in {option('encoding', 'gbk')}."
-            )
-            return "cp1252"
-    return "utf-8"
+    if found == "cp1252":
+        request.notes.append(
+            "The text is not UTF-8, and was read as Windows-1252. If names look wrong, "
+            f"give the encoding, as in {option('encoding', 'gbk')}."
+        )
+    return "utf-8" if found in (None, "ascii", "utf-8-sig") else found
 
 # %% ../../../nbs/data/files/02_source.ipynb #b010230e
 def as_utf8(data: bytes, request: Request) -> bytes:
@@ -128,4 +127,4 @@ def as_utf8(data: bytes, request: Request) -> bytes:
         data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     if not data or data.isspace():
         raise FileError("It is empty.")
-    return data.removesuffix(b"\x1a")  # the end mark of old DOS programs
+    return data.removesuffix(_DOS_END)
