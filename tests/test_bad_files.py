@@ -107,6 +107,14 @@ def test_a_damaged_parquet_footer_does_not_end_the_process(folder):
     read_or_refuse(write(folder, SAMPLES["long.parquet"].replace(optional, unknown)))
 
 
+@pytest.mark.parametrize("kind", [0, 8, 200])
+def test_an_unknown_type_in_a_mat_file_does_not_end_the_process(folder, kind):
+    content = bytearray(matlab({"data": X}))
+    content[176] = kind
+    with pytest.raises(FileError, match=r"unknown\.mat: It is damaged"):
+        read_bags(write(folder, bytes(content), "unknown.mat"))
+
+
 def test_a_newer_packed_file_is_refused(folder, packed):
     newer = {"bags.json": lambda old: old.replace(b'"version": 1', b'"version": 2')}
     with pytest.raises(FileError, match=r"version 2 .* Upgrade"):

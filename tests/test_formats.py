@@ -252,6 +252,40 @@ def test_mat_files_read_as_in_scipy(array, text, compress):
     assert ours["s"]["t"].tolist() == [text]
 
 
+def element(kind, content):
+    return struct.pack("<2I", kind, len(content)) + content + bytes(-len(content) % 8)
+
+
+def stored_text(name, kind, content, length):
+    """A row of characters, stored in a type that `savemat` does not use."""
+    head = element(6, struct.pack("<2I", 4, 0)) + element(5, struct.pack("<2i", 1, length))
+    return element(14, head + element(1, name) + element(kind, content))
+
+
+def test_matlabs_own_characters_keep_their_accents():
+    content = matlab({}) + stored_text(b"a", 4, "Müller切".encode("utf-16-le"), 7)
+    assert read_variables(content)["a"].tolist() == ["Müller切"]
+
+
+def test_names_that_cannot_be_decoded_are_refused(read):
+    content = matlab({"features": X[:1]}) + stored_text(b"bag_ids", 2, b"M\xfc", 2)
+    with pytest.raises(FileError, match="characters in bag_ids cannot be decoded"):
+        read(content)
+
+
+def test_labels_in_a_string_array_are_not_passed_over(read):
+    names = b"".join(element(1, name) for name in (b"labels", b"MCOS", b"string"))
+    opaque = element(6, struct.pack("<2I", 17, 0)) + names + matlab({"a": 1})[128:]
+    with pytest.raises(FileError, match=r"Expected labels .* cellstr"):
+        read(matlab({"features": X, "bag_ids": OWNERS}) + element(14, opaque))
+
+
+def test_logicals_stay_and_complex_numbers_are_not_made_real():
+    variables = read_variables(matlab({"s": {"z": 1 + 2j, "x": 3.0}, "flag": True}))
+    assert variables["s"] == {"z": None, "x": 3}
+    assert variables["flag"].dtype == bool
+
+
 def test_a_big_endian_mat_file():
     array = struct.pack(">4I4I2H4s2I2d", 6, 8, 6, 0, 5, 8, 1, 2, 1, 1, b"a", 9, 16, 1.5, -2)
     content = bytes(124) + b"\1\0MI" + struct.pack(">2I", 14, len(array)) + array
