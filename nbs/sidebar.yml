@@ -138,6 +138,7 @@ website:
               - data/13_cohorts.ipynb
               - data/12_cohort_sources.ipynb
               - data/14_scenarios.ipynb
+              - data/15_pooling.ipynb
           - section: Evaluation
             contents:
               - evaluation/index.ipynb
@@ -147,6 +148,12 @@ website:
               - evaluation/03_statistics.ipynb
               - evaluation/04_plots.ipynb
               - evaluation/05_diagnosis.ipynb
+              - evaluation/13_out_of_fold.ipynb
+              - evaluation/10_significance.ipynb
+              - evaluation/11_clinical.ipynb
+              - evaluation/14_curves.ipynb
+              - evaluation/12_calls.ipynb
+              - evaluation/15_wording.ipynb
               - evaluation/06_report.ipynb
               - evaluation/07_heatmaps.ipynb
               - evaluation/08_findings.ipynb
@@ -156,6 +163,7 @@ website:
               - core/00_validation.ipynb
               - core/01_streaming.ipynb
               - core/02_leaks.ipynb
+              - core/19_cautions.ipynb
               - core/16_ranges.ipynb
               - core/03_estimator.ipynb
               - core/04_causeless.ipynb

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from stablemil.core.ranges import OutlierWarning as OutlierWarning
     from stablemil.core.saving import ModelFileError as ModelFileError
     from stablemil.core.transformer import InstanceTransformer as InstanceTransformer
+    from stablemil.core.validation import CautionWarning as CautionWarning
     from stablemil.core.validation import PositiveClassWarning as PositiveClassWarning
     from stablemil.core.validation import WeakSignalWarning as WeakSignalWarning
     from stablemil.data.bags import Bags as Bags
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from stablemil.data.files.reading import read_bags as read_bags
     from stablemil.data.files.request import FileError as FileError
     from stablemil.data.files.request import SkippedWarning as SkippedWarning
+    from stablemil.data.pooling import pool_patients as pool_patients
     from stablemil.loading import load as load
     from stablemil.stable.bounds import negative_bags_needed as negative_bags_needed
     from stablemil.stable.default import StableMIL as StableMIL
@@ -40,11 +42,12 @@ else:
             "core.ranges": ["OutlierWarning"],
             "core.saving": ["ModelFileError"],
             "core.transformer": ["InstanceTransformer"],
-            "core.validation": ["PositiveClassWarning", "WeakSignalWarning"],
+            "core.validation": ["CautionWarning", "PositiveClassWarning", "WeakSignalWarning"],
             "data.bags": ["Bags"],
             "data.files.exporting": ["write_bags"],
             "data.files.reading": ["read_bags"],
             "data.files.request": ["FileError", "SkippedWarning"],
+            "data.pooling": ["pool_patients"],
             "loading": ["load"],
             "stable.bounds": ["negative_bags_needed"],
             "stable.default": ["StableMIL"],

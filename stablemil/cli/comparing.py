@@ -8,17 +8,27 @@ __all__ = ['Methods', 'Splits', 'Runs', 'Protocol', 'summary', 'evaluate']
 # %% ../../nbs/cli/05_comparing.ipynb #fe72e6aa
 from collections import Counter
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from .console import MISTAKES, describe_error, one_line, say, table_path, write_result
+from stablemil.cli.console import (
+    MISTAKES,
+    check_output,
+    describe_error,
+    one_line,
+    say,
+    table_path,
+    write_result,
+)
 from stablemil.cli.methods import (
     METHOD_NAMES,
     Device,
     PosLabel,
     Seed,
+    Sensitivity,
     Settings,
     blaming,
     make_models,
@@ -122,10 +132,16 @@ def summary(runs: Any) -> str:
 
 # %% ../../nbs/cli/05_comparing.ipynb #54797788
 def _compare(
-    protocol: Protocol, models: dict[str, Any], reading: Any, settings: Settings, **options: Any
+    protocol: Protocol,
+    models: dict[str, Any],
+    reading: Any,
+    settings: Settings,
+    first: Any,
+    **options: Any,
 ) -> list[Any]:
-    done = []
-    for number, (name, model) in enumerate(models.items(), 1):
+    """The runs of each method that works. `first` holds those of the first, if they are known."""
+    done = [] if first is None else [first]
+    for number, (name, model) in list(enumerate(models.items(), 1))[len(done) :]:
         say(f"Evaluating {name} by {protocol} ({number} of {len(models)})...")
         try:
             with blaming(settings):
@@ -133,6 +149,40 @@ def _compare(
         except MISTAKES as error:
             say(f"Error: {name} failed. {describe_error(error)}")
     return done
+
+# %% ../../nbs/cli/05_comparing.ipynb #cd1aac64
+def _study(protocol: Protocol, model: Any, reading: Any, **options: Any) -> Any:
+    from stablemil.evaluation import cross_val_explain
+
+    marks = _marked_causes(reading.bags, reading.y, model)
+    by: Any = str(protocol)
+    return cross_val_explain(
+        model, reading.bags, reading.y, by=by, instance_labels=marks, **options
+    )
+
+
+def _write_study(
+    found: Any, reading: Any, file: Path, predictions: Path | None, report: Path | None
+) -> None:
+    if predictions is not None:
+        write_result(found.predictions, predictions, "the out-of-fold predictions")
+    if report is not None:
+        title = f"Evidence report: {file.resolve().name}"
+        found.write_report(report, title=title, notes=reading.skipped)
+        say(f"Wrote the report to {report}")
+
+
+def _check_outputs(paths: dict[str, Path | None], inputs: list[Path | None]) -> None:
+    taken = set()
+    for flag, path in paths.items():
+        if path is None:
+            continue
+        check_output(path, inputs, flag)
+        if flag == "--predictions":
+            table_path(path, inputs, flag)
+        if path.resolve() in taken:
+            raise typer.BadParameter("another output goes to the same file", param_hint=flag)
+        taken.add(path.resolve())
 
 # %% ../../nbs/cli/05_comparing.ipynb #7beb5ff6
 _USUAL = ("StableMIL", "MeanLogistic", "SummaryForest", "MILES", "MiFV")
@@ -164,6 +214,14 @@ def evaluate(
     folds: Annotated[int, typer.Option(min=2, help="The number of folds.")] = 5,
     repeats: Annotated[int, typer.Option(min=1, help="How often to repeat it all.")] = 1,
     output: Runs = None,
+    predictions: Annotated[
+        Path | None,
+        typer.Option(help="A .csv or .tsv file for the first method's call on each bag."),
+    ] = None,
+    report: Annotated[
+        Path | None, typer.Option(help="An .html file for the first method's evidence.")
+    ] = None,
+    sensitivity: Sensitivity = None,
     pos_label: PosLabel = None,
     settings: Settings = None,
     seed: Seed = 0,
@@ -172,21 +230,40 @@ def evaluate(
     """Compare methods on bags that they were not trained on.
 
     A patient's bags stay together. If the file names sites, each is also left out in turn.
+    With --predictions or --report, the first method also gets a p-value and intervals.
     """
-    path = table_path(output, [file, flags.labels])
+    inputs = [file, flags.labels]
+    path = table_path(output, inputs)
+    _check_outputs({"--output": path, "--predictions": predictions, "--report": report}, inputs)
     names = [name for given in methods or _USUAL for name in given.split(",")]
     models = make_models(names, settings, seed, device)
     reading = read_labelled(file, flags)
     set_pos_label(models, pos_label, reading.y)
     import pandas as pd
 
-    tables = []
-    options = {"n_folds": folds, "n_repeats": repeats, "random_state": seed}
+    show = partial(
+        typer.echo, err=output is not None and path is None
+    )  # `-o -` wants the CSV alone
     protocols = _protocols(by, reading.bags, reading.y, folds)
+    options = {"n_folds": folds, "random_state": seed}
+    first = None
+    if predictions or report or sensitivity:
+        name, model = next(iter(models.items()))
+        say(f"Explaining {name} out of fold...")
+        with blaming(settings):
+            found = _study(
+                next(iter(protocols)), model, reading, sensitivity=sensitivity, **options
+            )
+        show(f"{found!r}\n")
+        _write_study(found, reading, file, predictions, report)
+        if repeats == 1:
+            first = found.runs.drop(columns="task").assign(method=name)
+    tables = []
     for protocol, heading in protocols.items():
-        if done := _compare(protocol, models, reading, settings, **options):
-            text = f"{heading}\n{summary(pd.concat(done))}\n"
-            typer.echo(text, err=output is not None and path is None)  # `-o -` wants the CSV alone
+        done = _compare(protocol, models, reading, settings, first, n_repeats=repeats, **options)
+        first = None
+        if done:
+            show(f"{heading}\n{summary(pd.concat(done))}\n")
             tables += [runs.assign(by=str(protocol)) for runs in done]
     if output is not None and tables:
         runs = pd.concat(tables).convert_dtypes(convert_floating=False)

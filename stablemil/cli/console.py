@@ -113,14 +113,16 @@ def check_output(path: Path, inputs: Iterable[Path | None], flag: str = "--outpu
         raise typer.BadParameter(problem, param_hint=flag)
 
 # %% ../../nbs/cli/00_console.ipynb #3d43a2c8
-def table_path(path: Path | None, inputs: Iterable[Path | None]) -> Path | None:
+def table_path(
+    path: Path | None, inputs: Iterable[Path | None], flag: str = "--output"
+) -> Path | None:
     """The checked path for a table, or None for standard output."""
     if path is None or str(path) == "-":
         return None
-    check_output(path, inputs)
+    check_output(path, inputs, flag)
     if path.suffix.lower() in (".xlsx", ".xls", ".parquet", ".json", ".html", ".htm"):
         problem = f"tables are written as .csv or .tsv, which may be gzipped, not as {path.suffix}"
-        raise typer.BadParameter(problem, param_hint="--output")
+        raise typer.BadParameter(problem, param_hint=flag)
     return path
 
 

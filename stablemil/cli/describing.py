@@ -14,7 +14,7 @@ import typer
 
 from .console import one_line
 from .methods import describe_classes, describe_parameters
-from .reading import FILE_HELP, Flags, read_quietly, reads_bags
+from .reading import FILE_HELP, Flags, pooled, read_quietly, reads_bags
 from ..data.files.request import count
 
 # %% ../../nbs/cli/03_describing.ipynb #76ba20f1
@@ -38,6 +38,7 @@ def _features(bags: Any) -> str:
 
 def _about_bags(file: Path, flags: Flags) -> list[tuple[str, Any]]:
     reading, warned = read_quietly(file, flags.options())
+    reading = pooled(reading, flags)
     bags = reading.bags
     y = reading.y
     sizes = sorted(reading.bags.sizes.tolist())
@@ -89,6 +90,8 @@ def _about_model(file: Path) -> list[tuple[str, Any]]:
         ("Settings", describe_parameters(model)),
         ("Classes", describe_classes(model)),
         ("Expects", count(model.n_features_in_, "feature") + (names and f", starting {names}")),
+        ("Threshold", model.decision_threshold_ and f"{model.decision_threshold_:.3g}"),
+        *(("Warning", text) for text in model.cautions_),
     ]
 
 

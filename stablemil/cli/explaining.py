@@ -97,15 +97,18 @@ def explain(
     wants_table, output, report = destinations(output, report, no_report, inputs)
     from stablemil import load
     from stablemil.core.validation import check_bags
-    from stablemil.evaluation.findings import Findings, check_explains
-    from stablemil.evaluation.report import MAX_BAGS
+    from stablemil.evaluation.calls import calls_of, training_caution
+    from stablemil.evaluation.findings import MAX_BAGS, Findings, check_explains
 
     model = load(model_file, device=device)
     check_explains(model)
     reading = read(file, flags, model)
     bags = check_bags(reading.bags, model)
     say(f"{describe_classes(model)} Explaining {count(len(bags), 'bag')}...")
-    found = report and Findings(model, bags, known_labels(reading.y, model), MAX_BAGS)
+    calls = calls_of(model, bags)
+    if calls.trained_on is not None and calls.trained_on.any():
+        say(f"Warning: {training_caution(calls)}")
+    found = report and Findings(calls, bags, known_labels(reading.y, model), MAX_BAGS)
     tables = _tables(model, bags, found, top)
     heading = f"Evidence report: {file.resolve().name}", reading.skipped
     try:

@@ -19,6 +19,7 @@ from stablemil.cli.methods import (
     Device,
     PosLabel,
     Seed,
+    Sensitivity,
     Settings,
     blaming,
     describe_classes,
@@ -71,6 +72,7 @@ def fit(
     ] = None,
     seed: Seed = 0,
     device: Device = "auto",
+    sensitivity: Sensitivity = None,
 ) -> None:
     """Learn from labelled bags, and save the model.
 
@@ -80,13 +82,23 @@ def fit(
     ((name, model),) = make_models([method], settings, seed, device).items()
     if test_bags is not None and not getattr(model, "sees_test_features", False):
         raise typer.BadParameter(f"{name} does not adapt to test bags", param_hint="--test-bags")
+    if test_bags is not None and sensitivity is not None:
+        raise typer.BadParameter("it cannot be used with --test-bags", param_hint="--sensitivity")
     reading = read_labelled(file, flags)
     set_pos_label({name: model}, pos_label, reading.y)
     extras = _extras(model, reading.bags, test_bags, flags)
     start = time.perf_counter()
     say(f"Fitting {name}...")
     with blaming(settings):
-        model.fit(reading.bags, reading.y, **extras)
+        if sensitivity is None:
+            model.fit(reading.bags, reading.y, **extras)
+        else:
+            from stablemil.evaluation import fit_for_sensitivity
+
+            model = fit_for_sensitivity(
+                model, reading.bags, reading.y, sensitivity, random_state=seed
+            )
+            say(f"Bags are called positive from a probability of {model.decision_threshold_:.3g}.")
     say(f"Fitted in {time.perf_counter() - start:.1f} s. {describe_classes(model)}")
     if hasattr(model, "describe"):
         say(model.describe())
@@ -98,11 +110,17 @@ def prediction_table(model: Any, bags: Any, labels: list[Any] | None) -> Any:
     """One row per bag: its id, its prediction, each class's probability, and what else is known."""
     import pandas as pd
 
-    chances = model.predict_proba(bags)
-    columns = {"bag": bags.ids, "prediction": model.classes_[chances.argmax(axis=1)]}
-    columns |= {f"probability_{name}": chances[:, i] for i, name in enumerate(model.classes_)}
+    from stablemil.core.validation import check_bags
+    from stablemil.evaluation.calls import calls_of
+
+    calls = calls_of(model, check_bags(bags, model))
+    columns = {"bag": bags.ids, "prediction": model.classes_[calls.called]}
+    columns |= {f"probability_{name}": calls.chances[:, i] for i, name in enumerate(model.classes_)}
     known = {"label": labels, "patient": bags.patients, "site": bags.sites}
-    return pd.DataFrame(columns | {name: v for name, v in known.items() if v is not None})
+    columns |= {name: values for name, values in known.items() if values is not None}
+    if labels is not None and calls.trained_on is not None and calls.trained_on.any():
+        say(f"Note: {count(int(calls.trained_on.sum()), 'bag')} of these were used in training.")
+    return pd.DataFrame(columns | {"unfamiliar": calls.unfamiliar})
 
 # %% ../../nbs/cli/04_fitting.ipynb #ee85bff9
 TableOutput = Annotated[

@@ -8,7 +8,7 @@ __all__ = ['BagClassifier']
 # %% ../../nbs/core/03_estimator.ipynb #11328b77
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from os import PathLike
@@ -21,9 +21,9 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
+from .cautions import find_cautions
 from .kernels import own_precision
-from .leaks import warn_of_leaks
-from .ranges import usual_range
+from .ranges import fingerprints, usual_range, usual_traits
 from .saving import save_model
 from stablemil.core.several_classes import (
     Treatment,
@@ -35,12 +35,14 @@ from stablemil.core.several_classes import (
 from .two_class_methods import JOINABLE, joined_methods, other_arguments
 from stablemil.core.validation import (
     BagsLike,
+    CautionWarning,
     check_bags,
     check_classes,
     check_per_bag,
     check_seed,
     class_codes,
     positive_class,
+    warn_user,
 )
 from ..data.bags import Array, Bags
 
@@ -50,10 +52,14 @@ class BagClassifier(ClassifierMixin, BaseEstimator, ABC):
 
     After `fit`, `pos_label_` is the class whose bags hold a cause, and `neg_label_` the one whose
     bags hold none. With more than two classes, `pos_label_` is an array, `neg_label_` may be None,
-    and `for_class` gives the model of one class.
+    and `for_class` gives the model of one class. `cautions_` lists the reasons that `fit` found to
+    distrust the model. `decision_threshold_` is None, unless `fit_for_sensitivity` has set the
+    probability from which `predict` calls a bag positive.
     """
 
     pos_label: Any = None
+    cautions_: Sequence[str] = ()
+    decision_threshold_: float | None = None
     _min_bags_per_class = 1
     _can_be_saved = True  # our own estimators can, except the yardsticks
 
@@ -68,7 +74,7 @@ class BagClassifier(ClassifierMixin, BaseEstimator, ABC):
         return self._fit_classes(bags, y)
 
     def _fit_classes(self, bags: BagsLike, y: ArrayLike, **known: Any) -> Self:
-        with self._recording(bags, y) as (bags, labels):
+        with self._recording(bags, y, known.get("sites")) as (bags, labels):
             if len(self.classes_) == 2:
                 self._fit_two(bags, labels, **known)
             else:
@@ -96,21 +102,27 @@ class BagClassifier(ClassifierMixin, BaseEstimator, ABC):
         self.__dict__.update(joined_methods(type(self), self.estimators_, self.pos_label_))
 
     @contextmanager
-    def _recording(self, bags: BagsLike, y: ArrayLike) -> Iterator[tuple[Bags, Array]]:
+    def _recording(
+        self, bags: BagsLike, y: ArrayLike, sites: ArrayLike | None = None
+    ) -> Iterator[tuple[Bags, Array]]:
         """Check the input and forget any earlier fit, which comes back if this one fails."""
         bags = check_bags(bags)
         check_seed(getattr(self, "random_state", None))
         labels = check_per_bag(y, bags, "label")
         classes = check_classes(labels, self._min_bags_per_class)
-        warn_of_leaks(bags, labels)
+        sites = bags.sites if sites is None else check_per_bag(sites, bags, "site")
         before = self.__dict__
         stale = {*self._learned(), *JOINABLE}
         self.__dict__ = {name: value for name, value in before.items() if name not in stale}
         try:
+            for text, category in find_cautions(bags, labels, sites):
+                self._caution(text, category)
             self.classes_ = classes
             self.instance_shape_ = bags.instance_shape
             self.n_features_in_ = bags.n_features
             self.usual_range_ = usual_range(bags)
+            self.usual_traits_ = usual_traits(bags, self.usual_range_)
+            self.fingerprints_ = fingerprints(bags)
             if bags.feature_names is not None:
                 self.feature_names_in_ = np.fromiter(bags.feature_names, dtype=object)
             with own_precision():
@@ -135,6 +147,10 @@ class BagClassifier(ClassifierMixin, BaseEstimator, ABC):
             yield bags, labels == whole["pos_label_"][0]
             self.__dict__ = whole
 
+    def _caution(self, text: str, category: type[CautionWarning]) -> None:
+        self.cautions_ = [*self.cautions_, text]
+        warn_user(text, category)
+
     def for_class(self, label: Any) -> Self:
         """The two-class model that looks for the cause of this class."""
         singles = self._singles()
@@ -154,6 +170,8 @@ class BagClassifier(ClassifierMixin, BaseEstimator, ABC):
         """`ask(model, bags)` of each two-class model, with the bags checked once."""
         singles = self._singles()
         bags = check_bags(bags, self)
+        for text in self.cautions_:
+            warn_user(f"From this model's training: {text}", CautionWarning)
         with own_precision():
             return [ask(single, bags) for single in singles]
 
@@ -182,6 +200,10 @@ class BagClassifier(ClassifierMixin, BaseEstimator, ABC):
     def predict(self, bags: BagsLike) -> Array:
         """One label per bag, of the kind given to `fit`."""
         decisions = self.decision_function(bags)
+        if self.decision_threshold_ is not None:
+            column = self.classes_.tolist().index(self.pos_label_)
+            is_positive = expit(decisions if column else -decisions) >= self.decision_threshold_
+            return self.classes_[np.where(is_positive, column, 1 - column)]
         if decisions.ndim == 1:
             return self.classes_[(decisions > 0).astype(int)]
         return self.classes_[decisions.argmax(axis=1)]

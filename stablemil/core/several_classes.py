@@ -16,8 +16,12 @@ from sklearn.base import clone
 
 from .causeless import find_causeless
 from .kernels import own_precision
-from .leaks import LeakWarning
-from .validation import PositiveClassWarning, warn_user
+from stablemil.core.validation import (
+    CautionWarning,
+    PositiveClassWarning,
+    WeakSignalWarning,
+    warn_user,
+)
 from ..data.bags import Array, Bags
 
 # %% ../../nbs/core/05_several_classes.ipynb #819b92ae
@@ -55,8 +59,11 @@ def fit_against_rest(model: Any, name: Any, mask: Array, fit: Callable[[Any, Arr
         error.add_note(f"While fitting {name!r} against the rest.")
         raise
     for each in caught:
-        if each.category is not LeakWarning:  # that is said once, of the real labels
-            warn_user(f"For {name!r} against the rest: {each.message}", each.category)
+        text = f"For {name!r} against the rest: {each.message}"
+        if each.category is WeakSignalWarning:
+            model._caution(text, WeakSignalWarning)
+        elif not issubclass(each.category, CautionWarning):  # those were said of the real labels
+            warn_user(text, each.category)
     return single
 
 # %% ../../nbs/core/05_several_classes.ipynb #0919f399

@@ -17,7 +17,6 @@ from typing import Any, Literal, TypeVar
 
 import joblib
 import numpy as np
-import pandas as pd
 import torch
 from numpy.random import Generator
 from scipy.stats import entropy
@@ -141,11 +140,12 @@ def _checkpoint_file(model: "DeepClassifier", bags: Bags, labels: tuple[Array, .
     return Path(model.checkpoint) / f"{type(model).__name__}-{name[:16]}.safetensors"
 
 
-def _warn_if_unlearned(losses: pd.Series, positive: Array) -> None:
+def _warn_if_unlearned(model: "DeepClassifier", positive: Array) -> None:
+    losses = model.history_.loc[model.best_epoch_]
     loss = losses.get("classifier", losses["loss"])
     guessing = entropy([positive.mean(), 1 - positive.mean()])
     if loss > 0.9 * guessing:
-        warn_user(
+        model._caution(
             f"The network has learned little: its loss on the training bags is {loss:.2f}, and "
             f"guessing gives {guessing:.2f}. Try more epochs, more bags or another random_state.",
             WeakSignalWarning,
@@ -216,7 +216,7 @@ class DeepClassifier(BagClassifier):
             self.history_ = train(self.network_, feed, schedule, seed, file, self.progress)
         self.best_epoch_ = int(self.history_.loss[::-1].idxmin())
         if getattr(self, "classifier_weight", 1):  # with none, the labels are ignored
-            _warn_if_unlearned(self.history_.loc[self.best_epoch_], positive)
+            _warn_if_unlearned(self, positive)
 
     def _feed(self, bags: Bags, positive: Array) -> Feed:
         augment = resolve_augment(self.augment, self._shape)

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from stablemil.evaluation.diagnosis import diagnose as diagnose
     from stablemil.evaluation.heatmaps import plot_heatmap as plot_heatmap
     from stablemil.evaluation.metrics import evaluate_fitted as evaluate_fitted
+    from stablemil.evaluation.out_of_fold import OutOfFold as OutOfFold
+    from stablemil.evaluation.out_of_fold import cross_val_explain as cross_val_explain
+    from stablemil.evaluation.out_of_fold import fit_for_sensitivity as fit_for_sensitivity
     from stablemil.evaluation.plots import plot_methods as plot_methods
     from stablemil.evaluation.plots import plot_sites as plot_sites
     from stablemil.evaluation.plots import plot_sweep as plot_sweep
@@ -32,6 +35,7 @@ else:
             "diagnosis": ["diagnose"],
             "heatmaps": ["plot_heatmap"],
             "metrics": ["evaluate_fitted"],
+            "out_of_fold": ["OutOfFold", "cross_val_explain", "fit_for_sensitivity"],
             "plots": ["plot_methods", "plot_sites", "plot_sweep"],
             "protocols": ["cross_validate_bags", "leave_one_site_out"],
             "report": ["write_report"],

@@ -9,77 +9,12 @@ __all__ = ['diagnose']
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from scipy.stats import rankdata
 
-from ..core.leaks import find_leaks, find_site_leak
-from ..core.ranges import feature_name
-from ..core.streaming import dense, pieces, thinned
-from ..core.survey import common_columns, sums_and_extremes
+from ..core.cautions import find_cautions
 from ..core.validation import BagsLike, check_bags, check_per_bag
-from ..data.bags import Array, Bags
-
-# %% ../../nbs/evaluation/05_diagnosis.ipynb #f158d8d7
-def _sorts(values: Array, own: Array) -> Array:
-    """For each column of per-bag `values`: is its AUC beyond 0.95 either way, and beyond luck?"""
-    n_own, n_rest = own.sum(), (~own).sum()
-    lead = np.abs((rankdata(values, axis=0)[own].mean(axis=0) - (n_own + 1) / 2) / n_rest - 0.5)
-    return lead > max(0.45, 4 * np.sqrt((len(own) + 1) / (12 * n_own * n_rest)))
-
-
-def _has_two_values(bags: Bags, column: int) -> bool:
-    parts = (x[:, [column]] for _, x in pieces(bags))
-    return len(np.unique(np.concatenate([np.unique(dense(part)) for part in parts]))) == 2
-
-
-def _near_leaks(bags: Bags, labels: Array) -> dict[int, str]:
-    columns, common = common_columns(bags, share=0.1)
-    (_, lows, highs) = sums_and_extremes(common)
-    found = {}
-    is_flat = (lows == highs).all(axis=0)
-    for label in np.unique(labels).tolist():
-        own = labels == label
-        for i in np.flatnonzero(is_flat & _sorts(highs, own) & (np.median(bags.sizes) > 1)):
-            found[int(columns[i])] = f"is constant in each bag, and nearly tells class {label!r}"
-        is_mark = (highs[own] == highs.max(0)).all(0) & (highs[~own] == lows.min(0)).all(0)
-        for i in np.flatnonzero(is_mark & _sorts(highs, own)):
-            if _has_two_values(common, int(i)):
-                found[int(columns[i])] = f"marks instances in just the bags of class {label!r}"
-    return {
-        column: f"Feature {feature_name(bags, column)} may leak the label: it {how}."
-        for column, how in found.items()
-    }
-
-
-def _leaks(bags: Bags, labels: Array) -> list[str]:
-    bags = bags if bags.in_memory else thinned(bags, 10 * len(bags))
-    found = list((_near_leaks(bags, labels) | find_leaks(bags, labels)).values())
-    if len(found) > 5:
-        return [*found[:5], f"{len(found) - 5} more features may leak the label."]
-    return found
+from ..data.bags import Array
 
 # %% ../../nbs/evaluation/05_diagnosis.ipynb #0d61cdd4
-def _sites(sites: Array, labels: Array) -> list[str]:
-    known = ~pd.isna(sites)
-    classes = np.unique(labels[~pd.isna(sites)]).tolist()
-    for label in reversed(classes if len(classes) > 1 else []):
-        own = labels[known] == label
-        trait = f"have the label {label!r}"
-        if leak := find_site_leak(sites[known].astype(str), own, trait):
-            return [leak]
-    return []
-
-
-def _sizes(bags: Bags, labels: Array) -> list[str]:
-    for label in reversed(np.unique(labels).tolist()):
-        own = labels == label
-        if _sorts(bags.sizes[:, None], own)[0]:
-            return [
-                f"The size of a bag predicts its label: {np.median(bags.sizes[own]):g} instances "
-                f"is typical for {label!r}, and {np.median(bags.sizes[~own]):g} for the rest."
-            ]
-    return []
-
-
 def _patients(patients: Array) -> list[str]:
     counts = pd.Series(patients).value_counts()
     if not (several := int((counts > 1).sum())):
@@ -103,6 +38,5 @@ def diagnose(bags: BagsLike, y: ArrayLike | None = None) -> list[str]:
         if len(np.unique(labels)) == 1:
             found.append(f"All bags have one class, {labels.tolist()[0]!r}. Fitting needs two.")
         else:
-            found += _leaks(bags, labels) + _sizes(bags, labels)
-            found += [] if bags.sites is None else _sites(bags.sites, labels)
+            found += [text for text, _ in find_cautions(bags, labels, bags.sites)]
     return found + ([] if bags.patients is None else _patients(bags.patients))

@@ -9,11 +9,19 @@ __all__ = ['COLOURS', 'page_template']
 import base64
 import hashlib
 from functools import cache
+from math import isnan
 
 from jinja2 import Environment, StrictUndefined, Template
 
 # %% ../../nbs/evaluation/09_template.ipynb #f3993e72
-COLOURS = {"cause": "#b3132f", "along": "#f0b44c", "against": "#5b9bd1", "unrelated": "#dfe3e8"}
+COLOURS = {
+    "cause": "#b3132f",
+    "along": "#f0b44c",
+    "against": "#5b9bd1",
+    "more": "#b79bd6",
+    "less": "#9ccbb4",
+    "unrelated": "#dfe3e8",
+}
 
 # %% ../../nbs/evaluation/09_template.ipynb #4516d632
 _STYLE = """
@@ -38,6 +46,14 @@ footer { margin-top: 32px }
 .group p { margin: 2px 0 10px }
 .notes { margin: 14px 0 0; padding: 10px 16px 10px 32px; background: #fff8e6;
   border: 1px solid #ecd9a4; border-radius: 8px }
+.headline { margin: 16px 0 0; max-width: none; padding: 12px 16px; font-size: 18px;
+  font-weight: 600; background: #fff; border: 1px solid #dde1e7;
+  border-left: 5px solid #1f5c99; border-radius: 8px }
+.headline.doubt { border-left-color: #c98a00; background: #fff8e6 }
+p.trained { font-size: 15px }
+.plot { display: block; max-width: 100%; margin-top: 10px }
+.scroll { overflow-x: auto }
+.cards + .card { margin-top: 14px }
 .line { display: flex; justify-content: space-between; gap: 10px; font-size: 13px }
 .line > :last-child { flex: none }
 .bar { display: flex; height: 7px; background: #eceef2; border-radius: 4px; overflow: hidden }
@@ -70,6 +86,10 @@ summary:hover, [open] > summary { background: #f3f6fa }
 .chance { display: grid; grid-template-columns: 3.6em 1fr; align-items: center }
 .found { color: var(--cause); font-weight: 600 }
 .differs { background: #fdeec9; border-radius: 4px; padding: 1px 6px; margin-left: -6px }
+.mark { font-size: 11px; font-weight: 400; background: #fdeec9; border-radius: 4px;
+  padding: 1px 5px; white-space: nowrap }
+tr { scroll-margin-top: 45vh }
+tr:target { background: #fdeec9 }
 .panel { display: flex; flex-wrap: wrap; gap: 14px 24px; padding: 12px 16px 20px 32px;
   scroll-margin-top: 110px }
 .listing { flex: 1 1 480px; min-width: 0; max-width: 720px; overflow-x: auto }
@@ -87,8 +107,10 @@ figure.large { --side: 800px; cursor: zoom-out }
 .map { position: relative; margin: 8px 0 }
 .map img { display: block; width: 100%; height: 100%; image-rendering: pixelated }
 .map b { position: absolute; width: 28px; height: 28px; margin: -14px; border-radius: 50%;
-  border: 1.5px solid #1c2430; box-shadow: 0 0 0 1px #fff; font-size: 12px; line-height: 0;
-  text-indent: 24px; white-space: nowrap; text-shadow: 0 0 2px #fff, 0 0 2px #fff, 0 0 3px #fff }
+  border: 1.5px solid #1c2430; box-shadow: 0 0 0 1px #fff }
+.map b span { position: absolute; left: 17px; top: -9px; min-width: 16px; border-radius: 8px;
+  background: #fff; color: #1c2430; border: 1px solid #1c2430; font-size: 11px; line-height: 14px;
+  text-align: center; white-space: nowrap }
 .ramp { height: 8px; border-radius: 4px; background: linear-gradient(to right, var(--ramp)) }
 figcaption span { display: inline-block; margin-right: 8px }
 figcaption .line span { margin: 0 }
@@ -99,6 +121,9 @@ dd { margin: 0 }
   .row { grid-template-columns: repeat(3, minmax(0, 1fr)); gap: 8px; font-size: 13px }
   .wide { display: none }
   .panel { padding-left: 16px }
+  .listing td, .listing th { white-space: normal; padding-right: 6px; overflow-wrap: normal }
+  .listing .name { min-width: 0; overflow-wrap: anywhere }
+  .listing td .quiet { display: block }
   dl { grid-template-columns: 1fr }
 }
 @media print {
@@ -129,17 +154,24 @@ const orders = {
   name: (a, b) => names.compare(a.dataset.text, b.dataset.text),
 };
 search.oninput = show.onchange = filter;
-order.onchange = () => list.append(...[...rows].sort(orders[order.value]));
-for (const link of document.querySelectorAll("a[href^='#bag-']"))
+const sort = () => list.append(...[...rows].sort(orders[order.value]));
+order.onchange = sort;
+for (const link of document.querySelectorAll("a[href^='#instance-']"))
   link.onclick = () => {
     search.value = "";
     show.value = "all";
     filter();
-    document.querySelector(link.hash).parentElement.open = true;
+    document.querySelector(link.hash).closest("details").open = true;
   };
 list.onclick = event => event.target.closest("figure")?.classList.toggle("large");
 search.parentElement.hidden = false;
 filter();
+// Back and Forward put earlier values into the controls, just after these events.
+for (const event of ["pageshow", "popstate"])
+  addEventListener(event, () => setTimeout(() => {
+    if (order.value !== "rank" || list.firstElementChild !== rows[0]) sort();
+    filter();
+  }));
 """
 
 # %% ../../nbs/evaluation/09_template.ipynb #18d3b51a
@@ -152,7 +184,8 @@ _GROUP = """
 <div class="card group" style="--colour:var(--{{ group.kind }})">
 <h3>{{ {"cause": "Likely causes of " ~ name if causal else "Top " ~ parts ~ " for " ~ name,
   "along": "Background that goes with " ~ name,
-  "against": "Background that goes with " ~ rest}[group.kind] }}</h3>
+  "against": "Background that goes with " ~ rest,
+  "more": "Associated with " ~ name, "less": "Associated with " ~ rest}[group.kind] }}</h3>
 {% if not group.count %}<p class="quiet">None was found in these {{ wholes }}.</p>{% else %}
 <p class="quiet">{{ group.count | counted(part, parts) }}
 {%- if not causal %}: the highest-scoring one of each {{ whole }} called {{ name }}{% endif %}</p>
@@ -168,17 +201,17 @@ common on the other side.</p>{% endif %}
 <div class="line"><span>{{ site }}</span><span>{{ share | percent }}</span></div>
 {% endfor %}
 {% if group.features %}<h4>What sets them apart, in standard deviations</h4>{% endif %}
-{% for feature, gap in group.features %}
-<div class="line"><span>{{ feature }}</span>
-<span>{{ "%.1f" % (gap | abs) }} {{ "higher" if gap > 0 else "lower" }}</span></div>
+{% for feature in group.features %}
+<div class="line"><span>{{ feature.name }}</span>
+<span>{{ "%.1f" % (feature.gap | abs) }} {{ "higher" if feature.gap > 0 else "lower" }}</span></div>
 {% endfor %}
 {% if group.examples %}<h4>Clear examples</h4>{% endif %}
 {% for example in group.examples %}
 {% set where = " at " ~ example.xy if example.xy else ", " ~ part ~ " " ~ example.name %}
 {% set text = example.bag ~ where %}
-{% if example.image %}<a href="#bag-{{ example.owner }}" title="{{ text }}">
+{% if example.image %}<a href="#{{ example.anchor }}" title="{{ text }}">
 <img class="thumb" alt="{{ text }}" src="{{ example.image }}"></a>
-{% else %}<div class="quiet"><a href="#bag-{{ example.owner }}">{{ example.bag }}</a>
+{% else %}<div class="quiet"><a href="#{{ example.anchor }}">{{ example.bag }}</a>
 {{- where }}</div>{% endif %}
 {% endfor %}
 {% endif %}
@@ -192,7 +225,8 @@ _MAPS = """
 <div class="map" style="aspect-ratio:{{ '%.4f' % bag.aspect }};max-width:calc(var(--side) *
 {{ '%.4f' % bag.aspect }})"><img loading="lazy" alt="{{ alt }}" src="{{ source }}">
 {%- for ring in rings %}
-<b style="left:{{ '%.1f' % ring.left }}%;top:{{ '%.1f' % ring.top }}%">{{ ring.text }}</b>
+<b style="left:{{ '%.1f' % ring.left }}%;top:{{ '%.1f' % ring.top }}%"><span>
+{{- ring.text }}</span></b>
 {%- endfor %}</div>
 {% endmacro %}
 
@@ -204,49 +238,59 @@ _MAPS = """
 </figcaption></figure>
 {% if causal %}
 <figure><h3>Roles</h3>{{ picture(bag, bag.roles, "Map of roles") }}
-<figcaption>{% for kind in colours %}<span>{{ role(kind, bag) }}</span>{% endfor %}</figcaption>
+<figcaption>{% for kind in bag.drawn %}<span>{{ role(kind, bag) }}</span>{% endfor %}</figcaption>
 </figure>
 {% endif %}
 {% endmacro %}
 
-{% macro role(kind, bag) %}
+{% macro role(kind, of) %}
 <i class="key" style="--colour:var(--{{ kind }})"></i>
-{{- {"along": "goes with " ~ bag.concept, "against": "goes with " ~ bag.rest}.get(kind, kind) }}
+{{- {"along": "background of " ~ of.concept, "against": "background of " ~ of.rest,
+  "more": "associated with " ~ of.concept, "less": "associated with " ~ of.rest,
+  "cause": "cause of " ~ of.concept if classes | length > 2 else kind}.get(kind, kind) }}
 {%- endmacro %}
 """
 
 # %% ../../nbs/evaluation/09_template.ipynb #4a6858b2
 _LISTING = """
 {% macro listing(bag) %}
-<div class="listing"><h3>Highest-scoring {{ parts }} for {{ bag.concept }}</h3>
+<div class="listing">
+{% if bag.listed %}<h3>Highest-scoring {{ parts }} for {{ bag.concept }}</h3>{% endif %}
 <p class="quiet">{{ whole | capitalize }} {{ bag.name }}
 {%- if bag.patient is not none %}, patient {{ bag.patient }}
 {%- endif %}{% if bag.site is not none %}, site {{ bag.site }}{% endif %}:
 {{ bag.size | counted(part, parts) }}.
-{% if causal %}Background: {{ bag.along | percent }} go with {{ bag.concept }},
-{{ bag.against | percent }} with {{ bag.rest }}.{% endif %}
+{% if bag.unfamiliar %}It is unlike any training {{ whole }}, so its call may mean nothing.
+{% endif %}
 {% for name, count in bag.other_causes %}
 Also {{ count | counted("likely cause", "likely causes") }} of {{ name }}.
 {% endfor %}
 {% if classes | length > 2 %}<br>Probabilities: {% for name, chance in bag.chances %}
-{{ name }} {{ chance | chance }}{{ "." if loop.last else ", " }}{% endfor %}{% endif %}</p>
-<table><tr><th>#<th>{{ part | capitalize }}{% if bag.heat %}<th>x, y{% endif %}<th>Score
-{%- if causal %}<th>Effect (95% interval)<th>Role{% endif %}
-{% for top in bag.tops %}
-<tr><td>{{ loop.index }}<td class="name">
-{%- if top.image %}<img class="thumb" alt="" src="{{ top.image }}"> {% endif %}{{ top.name }}
-{%- if bag.heat %}<td>{{ top.xy }}{% endif %}<td>{{ "%.3g" % top.score }}
-{%- if causal %}<td>{{ top.effect | percent }} <span class="quiet">({{ top.low | percent }} to
-{{ top.high | percent }})</span><td class="name">{{ role(top.kind, bag) }}{% endif %}
+{{ name }} {{ chance | chance }}{{ "." if loop.last else ", " }}{% endfor %}{% endif %}
+{% if causal %}<br>With nothing added, {{ bag.listed[0].untreated_rate | percent }} of negative
+{{ wholes }} are called {{ bag.concept }}. The effect is that share after adding
+{{ bag.listed[0].copies | int | counted("copy", "copies") }} of the {{ part }}.{% endif %}</p>
+{% if bag.listed %}
+<table><tr><th>#<th>{{ part | capitalize }}{% if causal %}<th>Role{% endif %}
+{%- if bag.heat %}<th class="wide">x, y{% endif %}<th>Score
+{%- if causal %}<th>Effect (95% interval){% endif %}
+{% for each in bag.listed %}
+{% if loop.index0 == bag.n_tops %}<tr><th colspan="6">Examples from the cards above{% endif %}
+<tr id="{{ each.anchor }}"><td>{{ loop.index }}<td class="name">
+{%- if each.image %}<img class="thumb" alt="" src="{{ each.image }}"> {% endif %}{{ each.name }}
+{%- if causal %}<td class="role">{{ role(each.kind, each) }}{% endif %}
+{%- if bag.heat %}<td class="wide">{{ each.xy }}{% endif %}<td>{{ "%.3g" % each.score }}
+{%- if causal %}<td>{{ each.untreated_rate | percent }} → {{ each.effect | percent }}
+<span class="quiet">({{ each.low | percent }} to {{ each.high | percent }})</span>{% endif %}
 {% endfor %}
-</table></div>
+</table>{% endif %}</div>
 {% endmacro %}
 """
 
 # %% ../../nbs/evaluation/09_template.ipynb #e86e176c
 _BAGS = """
 <h2>{{ wholes | capitalize }}</h2>
-<p class="quiet">Open a {{ whole }} to see its evidence.
+<p class="quiet">{% if concepts %}Open a {{ whole }} to see its evidence.{% endif %}
 {% if bags | length < n_bags %}These are the {{ bags | length | counted(whole, wholes) }} most
 likely to hold a cause. The summary above covers all {{ n_bags | counted(whole, wholes) }}.
 {% endif %}</p>
@@ -254,7 +298,8 @@ likely to hold a cause. The summary above covers all {{ n_bags | counted(whole, 
 <input id="search" type="search" placeholder="Id, patient or site" aria-label="Search">
 <select id="show" aria-label="Show"><option value="all">All {{ wholes }}
 {% for name, _ in classes %}<option value="c{{ loop.index0 }}">Called {{ name }}{% endfor %}
-{% if labelled %}<option value="differs">Call differs from label{% endif %}</select>
+{% if labelled %}<option value="differs">Call differs from label{% endif %}
+{% if any_unfamiliar %}<option value="unfamiliar">Unfamiliar{% endif %}</select>
 <select id="order" aria-label="Order"><option value="rank">Strongest evidence first
 <option value="doubt">Least certain first<option value="name">By id</select>
 <span id="count" class="quiet" role="status"></span></div>
@@ -262,18 +307,21 @@ likely to hold a cause. The summary above covers all {{ n_bags | counted(whole, 
 <div class="row head"><span>{{ whole | capitalize }}</span>
 {% if sited %}<span class="wide">Site</span>{% endif %}
 {% if labelled %}<span class="wide">Label</span>{% endif %}<span>Called</span>
-<span>Probability of {{ concepts[0].name if classes | length == 2 else "the call" }}</span>
+<span>Probability of {{ first_cause if classes | length == 2 else "the call" }}</span>
 {% if causal %}<span class="wide">Likely causes</span>{% endif %}</div>
 <div id="list">
 {% for bag in bags %}
 <details data-text="{{ [bag.name, bag.patient, bag.site] | reject('none') | join(' ') }}"
- data-tags="all c{{ bag.call }}{{ ' differs' if bag.differs }}"
- data-sure="{{ '%.6f' % bag.chances[bag.call][1] }}"{{ " open" if loop.index <= 2 }}>
-<summary class="row"><b>{{ bag.name }}</b>
+ data-tags="all c{{ bag.call }}{{ ' differs' if bag.differs }}
+{{- ' unfamiliar' if bag.unfamiliar }}"
+ data-sure="{{ '%.6f' % bag.chances[bag.call][1] }}"{{ " open" if loop.index <= 2 and concepts }}>
+<summary class="row"><span><b>{{ bag.name }}</b>
+{%- if bag.unfamiliar %} <span class="mark">unfamiliar</span>{% endif %}
+{%- if bag.trained_on %} <span class="mark">trained on</span>{% endif %}</span>
 {% if sited %}<span class="wide">{{ bag.site }}</span>{% endif %}
 {% if labelled %}<span class="wide">{{ bag.label }}</span>{% endif %}
-<span{% if bag.differs %} class="differs"{% endif %}>{{ "≠ " if bag.differs }}
-{{- classes[bag.call][0] }}</span>
+<span{% if bag.differs %} class="differs"{% endif %}>
+{{- classes[bag.call][0] }}{{ " (labelled " ~ bag.label ~ ")" if bag.differs }}</span>
 <span class="chance">{{ bag.chance | chance }}{{ bar(bag.chance) }}</span>
 {% if causal %}<span class="wide"><span{% if bag.causes %} class="found"{% endif %}>
 {{- "{:,}".format(bag.causes) }}</span> <span class="quiet">of {{ "{:,}".format(bag.size) }}</span>
@@ -282,6 +330,29 @@ likely to hold a cause. The summary above covers all {{ n_bags | counted(whole, 
 </details>
 {% endfor %}
 </div></div>
+"""
+
+# %% ../../nbs/evaluation/09_template.ipynb #45c55b88
+_PERFORMANCE = """
+{% macro performance(test) %}
+<h2>Performance, out of fold</h2>
+<p class="quiet">{{ test.design }} In brackets: 95% intervals, from resampling patients.
+{% if classes | length > 2 %}AUC, sensitivity and specificity are means over the classes with a
+cause, each against the rest.{% endif %}</p>
+{% set names = {"auc": "AUC", "sensitivity": "Sensitivity", "specificity": "Specificity",
+  "balanced_accuracy": "Balanced accuracy"} %}
+<div class="card"><div class="scroll"><table><tr><th>{{ "Site" if sited }}
+<th>{{ wholes | capitalize }}
+{% for name in names.values() %}<th>{{ name }}{% endfor %}
+{% for site, count, metrics in test.rows %}
+<tr><td class="name">{{ site }}<td>{{ "{:,}".format(count) }}
+{% for key in names %}<td><b>{{ metrics[key].value | figure }}</b>
+{% if metrics[key].low | figure != "–" %}<span class="quiet">({{ metrics[key].low | figure }} to
+{{ metrics[key].high | figure }})</span>{% endif %}{% endfor %}
+{% endfor %}
+</table></div>
+<img class="plot" alt="ROC, precision-recall and calibration" src="{{ test.curves }}"></div>
+{% endmacro %}
 """
 
 # %% ../../nbs/evaluation/09_template.ipynb #4ac045ef
@@ -295,6 +366,9 @@ _TOP = """<!doctype html>
 --ramp: {{ ramp | join(", ") }} }{{ style | safe }}</style></head>
 <body><main><h1>{{ title }}</h1>
 <p class="quiet">{{ method }} · <a href="#terms">How to read this report</a></p>
+{% if trained_on %}<p class="headline doubt trained">{{ trained_on }}</p>{% endif %}
+{% if headline %}<p class="headline{{ '' if found else ' doubt' }}">{{ headline }}</p>{% endif %}
+{% if notes %}<ul class="notes">{% for note in notes %}<li>{{ note }}{% endfor %}</ul>{% endif %}
 <div class="cards tiles">
 <div class="card"><b>{{ "{:,}".format(n_bags) }}</b>{{ whole if n_bags == 1 else wholes }},
 with {{ n_instances | counted(part, parts) }}</div>
@@ -305,17 +379,22 @@ with {{ n_instances | counted(part, parts) }}</div>
 <div class="card"><b>{{ "{:,}".format(n_differing) }}</b>called other than labelled</div>
 {% endif %}
 </div>
-{% if notes %}<ul class="notes">{% for note in notes %}<li>{{ note }}{% endfor %}</ul>{% endif %}
+{% if test %}{{ performance(test) }}{% endif %}
 {% for concept in concepts %}
 <h2>The evidence for {{ concept.name }}</h2>
-{% if loop.first %}<p class="quiet">
+{% if loop.first %}{% if description %}<p>{{ description }}</p>{% endif %}<p class="quiet">
 {% if causal %}A likely cause changes the call when it is added to a negative {{ whole }}. A
-background goes with a label in the training data, but does not change the call.
+background goes with a label, but the labels refute it. Of what is only associated, the data cannot
+tell.
 {% else %}This method ranks {{ parts }}, and does not tell a cause from a background that only goes
 with the label. StableMIL, the default method, looks for both.{% endif %}</p>{% endif %}
 <div class="cards">
 {% for group in concept.groups %}{{ group_card(group, concept.name, concept.rest) }}{% endfor %}
 </div>
+{% if concept.shares %}<div class="card"><h3>Likely causes of {{ concept.name }}
+in each {{ whole }}, as {{ basis }}{{ ", by site" if sited }}</h3>
+<img class="plot" alt="Share of causes in each {{ whole }}" src="{{ concept.shares }}"></div>
+{% endif %}
 {% endfor %}
 """
 
@@ -323,21 +402,38 @@ with the label. StableMIL, the default method, looks for both.{% endif %}</p>{% 
 _END = """
 <h2 id="terms">How to read this report</h2>
 <dl class="card">
+{% if test %}
+<dt>Out of fold<dd>Each {{ whole }} was called and explained by a model that never saw its patient.
+<dt>p<dd>How often labels that have nothing to do with the {{ wholes }} would be predicted this well
+{{- ", comparing only within a site" if sited }}. Unless it is below 0.05, nothing is called a
+cause. That does not prove that there is none: the study may be too small.
+{% endif %}
 <dt>Probability<dd>{% if causal %}It holds where the classes are as common as they were in training.
 {% else %}It ranks {{ wholes }}, and need not be calibrated.{% endif %}
-Calls on {{ wholes }} that the model was trained on look better than they will on new ones.
+{% if threshold is not none %}To reach a wanted sensitivity, a {{ whole }} is called
+{{ first_cause }} from a probability of {{ "about " if test }}{{ "%.3g" % threshold }}.{% endif %}
+{% if any_unfamiliar %}
+<dt>Unfamiliar<dd>Its values lie far from those of every training {{ whole }}. Check its units and
+how its features were made.
+{% endif %}
+{% if concepts %}
 <dt>Score<dd>Higher where one {{ part }} is more likely a cause. Without ids of their own,
 {{ parts }} are numbered from 0 within their {{ whole }}.
+{% endif %}
 {% if causal %}
-<dt>Effect<dd>The share of negative training {{ wholes }} that the model calls positive once this
-{{ part }} is added to them. The interval is approximate, and covers the choice of those
+<dt>Effect<dd>The share of negative training {{ wholes }} that the model calls positive, before and
+after this {{ part }} is added to them. Where the share of a kind decides, enough copies are
+added to match a typical positive {{ whole }}. The interval is approximate, and covers the choice of those
 {{ wholes }}, not errors of the model.
-<dt>Likely cause<dd>It turns more than half of the {{ wholes }} that were called negative, unless
-a note at the top says otherwise. This is
+<dt>Likely cause<dd>It turns more than half of the {{ wholes }} that were called negative, or is one
+of two kinds that are needed together. This is
 a finding about the model, and a lead for an expert to check. An artefact that is in every positive
 training {{ whole }} and in no other would look just the same.
-<dt>Background<dd>More common on one side of the label, but no cause. It often marks a site, a batch
-or a way of preparing samples, and may be reversed elsewhere.
+<dt>Background<dd>More common on one side of the label, but the likely causes explain the label
+without it. It often marks a site, a batch or a way of preparing samples, and may be reversed
+elsewhere.
+<dt>Associated<dd>More common on one side of the label, and the data cannot tell why. It may be a
+weaker form of the cause, or a background.
 {% endif %}
 {% if bags[0].heat %}
 <dt>Maps<dd>Click one to enlarge it. x runs to the right and y down.
@@ -345,7 +441,7 @@ All maps share one colour scale.
 {% if not causal %}That scale is relative to the {{ wholes }} in this report.{% endif %}
 Where a pixel covers several {{ parts }} it shows the highest value, so no cause is hidden and
 scattered ones look more widespread than they are. Rings mark the listed
-{{ "causes" if causal else parts ~ " that score high" }}, one for each spot.
+{{ "causes" if causal else parts ~ " that score high" }} and examples, one for each spot.
 {% endif %}
 </dl>
 <footer>Made with stablemil {{ version }}. For research; not a diagnosis.</footer>
@@ -361,6 +457,10 @@ def _percent(share: float) -> str:
     return f"{share:.0%}" if share in (0, 1) else _chance(share)
 
 
+def _figure(value: float) -> str:
+    return "–" if isnan(value) else f"{value:.2f}"
+
+
 def _counted(count: int, one: str, many: str) -> str:
     return f"{count:,} {one if count == 1 else many}"
 
@@ -371,8 +471,8 @@ def page_template() -> Template:
     jinja = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    jinja.filters.update(chance=_chance, percent=_percent, counted=_counted)
+    jinja.filters.update(chance=_chance, percent=_percent, counted=_counted, figure=_figure)
     digest = base64.b64encode(hashlib.sha256(_SCRIPT.encode()).digest()).decode()
     fixed = {"style": _STYLE, "script": _SCRIPT, "script_hash": digest, "colours": COLOURS}
-    macros = "".join(part.strip() for part in (_GROUP, _MAPS, _LISTING))
+    macros = "".join(part.strip() for part in (_GROUP, _MAPS, _LISTING, _PERFORMANCE))
     return jinja.from_string(macros + _TOP + _BAGS + _END, globals=fixed)

@@ -12,15 +12,17 @@ from numpy.random import RandomState
 from scipy.special import logit
 from torch import Tensor
 
+from ..core.streaming import thinned
 from .background import Rest, fit_rest, is_background, is_refuted
 from .basis import Basis, make_bases
 from .calibration import auc, trust
 from .choice import Candidate, by_kinds, by_witness, choose
 from .contest import overlap_weights
+from .evidence import cause_share
 from .folds import Cohort, within_sites
 from .kinds import fit_kinds
 from .large import hunt
-from .model import Background, Model
+from .model import Background, Model, Rule, score_instances
 from .pooling import Summary
 from .projection import project_rows
 from .scanning import Detector
@@ -76,6 +78,7 @@ def learn(cohort: Cohort, settings: Settings, rng: RandomState) -> Model:
         witness_auc=matched,
         background=_verdict(rest, best, refuted, held),
         screened=cohort.bags.n_instances > budget,
+        share=_share(rule, held, budget, device) if rule.form == "amount" else 0.0,
     )
 
 # %% ../../nbs/stable/26_algorithm.ipynb #14b85689
@@ -84,6 +87,11 @@ def _scores_on(basis: Basis, witness: Detector, sample: WorkingSet, device: str)
     z = project_rows(sample.bags, sample.rows, witness.view.projection(device))[basis.folds.rows]
     scores = witness.scores(z.float(), sample.sizes[basis.folds.order])[:, 0]
     return basis.folds.own(torch.from_numpy(scores).to(basis.z))
+
+
+def _share(rule: Rule, cohort: Cohort, budget: int, device: str) -> float:
+    bags = thinned(cohort.bags, budget)
+    return cause_share(score_instances(rule, bags, device), bags, cohort.positive)
 
 
 def _verdict(rest: Rest, best: Candidate, refuted: bool, cohort: Cohort) -> Background:

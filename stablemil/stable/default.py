@@ -18,7 +18,6 @@ from sklearn.utils.validation import check_is_fitted
 
 from ..core.estimator import BagClassifier
 from ..core.kernels import resolve_device
-from ..core.leaks import SiteWarning, find_site_leak
 from ..core.scaling import Scale
 from ..core.several_classes import Treatment, best_rows
 from stablemil.core.validation import (
@@ -31,7 +30,6 @@ from stablemil.core.validation import (
     instance_limit,
     is_plainly_positive,
     positive_class,
-    warn_user,
 )
 from ..data.bags import Array, Bags
 from .algorithm import learn
@@ -62,16 +60,10 @@ def _either_way(fit: Callable[[Array], Model], is_last: Array) -> tuple[Model, b
     return (first, False) if is_better and first.trust > WEAK else (last, True)
 
 # %% ../../nbs/stable/29_default.ipynb #774fb0dd
-def _warn(model: Model, positive: Array, sites: Array | None) -> None:
-    if sites is not None and (leak := find_site_leak(sites, positive)):
-        warn_user(leak, SiteWarning)
-    if model.trust < WEAK:
-        warn_user(
-            "On held-out bags the model is little better than chance, for so many patients or bags "
-            f"(AUC {auc(positive, model.out_of_fold):.2f}), so the instances that it calls causes "
-            "may be noise.",
-            WeakSignalWarning,
-        )
+_WEAK_SIGNAL = (
+    "On held-out bags the model is little better than chance, for so many patients or bags{}. "
+    "Its calls may be noise, so it names no causes."
+)
 
 # %% ../../nbs/stable/29_default.ipynb #d1acd34e
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -127,7 +119,7 @@ class StableMIL(BagClassifier):
 
     def _fit(self, bags: Bags, positive: Array, sites: Any = None, groups: Any = None) -> None:
         model = self._learn(bags, sites, groups, positive)
-        self._keep(model, positive, _sites(bags, sites))
+        self._keep(model, positive)
 
     def _fit_two(self, bags: Bags, labels: Array, **known: Any) -> None:
         last = self.classes_.tolist()[1]
@@ -136,7 +128,7 @@ class StableMIL(BagClassifier):
         fit = partial(self._learn, bags, known["sites"], known["groups"])
         model, is_last = _either_way(fit, labels == last)
         self._name_sides(positive_class(self.classes_, None, guess=int(is_last)))
-        self._keep(model, labels == self.pos_label_, _sites(bags, known["sites"]))
+        self._keep(model, labels == self.pos_label_)
 
     def _learn(self, bags: Bags, sites: Any, groups: Any, positive: Array) -> Model:
         groups = bags.patients if groups is None else check_per_bag(groups, bags, "group")
@@ -146,13 +138,15 @@ class StableMIL(BagClassifier):
         cohort = make_cohort(bags, positive, rng, groups, sites, self.scale, settings.device)
         return learn(cohort, settings, rng)
 
-    def _keep(self, model: Model, positive: Array, sites: Array | None) -> None:
+    def _keep(self, model: Model, positive: Array) -> None:
         self.model_ = model
         self.causes_ = "few" if model.rule.form == "witness" else "many"
         self.out_of_fold_ = model.out_of_fold
         self.trust_ = model.trust
         self.screened_ = model.screened
-        _warn(model, positive, sites)
+        if model.trust < WEAK:
+            area = auc(positive, model.out_of_fold)
+            self._caution(_WEAK_SIGNAL.format(f" (AUC {area:.2f})"), WeakSignalWarning)
 
     def describe(self) -> str:
         """What the fit found, in plain words. With more than two classes, a line for each."""
@@ -188,12 +182,14 @@ class StableMIL(BagClassifier):
         - `instance`, `x`, `y`: the instance's id and coordinates, if the bags have them.
         - `class`: with more than two classes, the one that the instance scores highest for.
         - `score`: as `instance_scores`.
-        - `effect`: the share of negative bags called positive once the instance is added. If the
-          model compares instances with their bag, it arrives as odd as it is in its own.
+        - `effect`: the share of negative bags called positive once `copies` of the instance are
+          added. If the model compares instances with their bag, they are as odd as in its own.
         - `effect_low`, `effect_high`: its interval at the given `confidence`.
         - `untreated_rate`: the share of those bags called positive as they are.
         - `association`: from -1, like the instances of negative bags only, to 1 for positive ones.
-        - `role`: "cause", "background" (goes with either label) or "unrelated".
+        - `role`: "cause"; "background", which goes with either label and is refuted; "associated",
+          where the data cannot tell; or "unrelated". A model at chance gives only the last.
+        - `copies`: 1, or where shares decide, as many as make a typical bag's share realistic.
 
         With `negative_bags` that the model has never seen, the intervals are exact. By default each
         negative training bag is judged by the fold model without it, and they are approximate.
@@ -221,3 +217,5 @@ class StableMIL(BagClassifier):
 
     def _restore(self, state: dict[str, Any]) -> None:
         super()._restore(upgraded(state))
+        if self.trust_ < WEAK and not self.cautions_:  # earlier releases kept none
+            self.cautions_ = [_WEAK_SIGNAL.format("")]

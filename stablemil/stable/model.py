@@ -12,8 +12,8 @@ from typing import Literal
 
 import numpy as np
 
-from ..core.estimator import Treatment
 from ..core.parallel import map_bags
+from ..core.several_classes import Treatment
 from ..data.bags import Array, Bags
 from .pooling import Summary, alone
 from .scanning import Detector, Scorer, mean_scorer, poolings_of, scan
@@ -98,6 +98,7 @@ class Model:
     witness_auc: float | None  # in matched bags; None if a file did not record it
     background: Background | None  # None if it was not looked for
     screened: bool
+    share: float = 0.0  # of a typical positive bag that causes take up; 0 if one instance decides
 
 # %% ../../nbs/stable/23_model.ipynb #3913d788
 _FORMS = {

@@ -23,11 +23,10 @@ from torch import Tensor
 from ..baselines.mifv import MiFV
 from ..baselines.miles import PrototypeClassifier, Prototypes, similarities
 from ..core.kernels import Points, local_scales
-from ..core.leaks import LeakWarning
 from ..core.points import Space, stored
 from ..core.scaling import Scale
 from ..core.streaming import gather
-from ..core.validation import BagsLike, check_positive
+from ..core.validation import BagsLike, CautionWarning, check_positive
 from ..data.bags import Array, Bags
 from .effects import has_closed_form, instance_effects, mean_effects
 
@@ -132,8 +131,9 @@ class PaperStableMIL(PrototypeClassifier):
             raise ValueError(f"threshold must be 'auto' or a number from 0 to 1, not {tau!r}.")
         base = MiFV(scale=self.scale, device=self.device) if self.base is None else self.base
         self.base_ = _prepare_base(base, self.random_state)
-        with warnings.catch_warnings(action="ignore", category=LeakWarning):  # already said
+        with warnings.catch_warnings(action="ignore", category=CautionWarning):  # already said
             self.base_.fit(bags, positive.astype(int))
+        vars(self.base_).pop("cautions_", None)
 
         candidates, negatives = bags[positive], bags[~positive]
         self.effects_, decisions = mean_effects(self.base_, candidates, negatives, calls=True)

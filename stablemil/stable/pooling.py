@@ -37,7 +37,10 @@ def pool(f: Array, sizes: Array, pooling: Pooling) -> Array:
 
 # %% ../../nbs/stable/12_pooling.ipynb #10bcc9c0
 def with_one_more(pooled: Array, sizes: Array, f: Array, pooling: Pooling) -> Array:
-    """The pooled value once an instance with the score `f` is added. The arguments broadcast."""
+    """The pooled value once an instance with the score `f` is added. The arguments broadcast.
+
+    Adding k copies is adding one to a bag of `sizes / k`.
+    """
     g = alone(f, pooling)
     if pooling == "top":
         return np.maximum(pooled, g)
