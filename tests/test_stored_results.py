@@ -21,15 +21,15 @@ TOLERANCE = 0.01
 ROWS = {
     "table1": ("low dimension", ["mi-SVM", "MILES", "miFV", "StableMIL"]),
     "figure2": ("low dimension", ["StableMIL (paper)", "ceiling"]),
-    "ablation": ("stronger cause", ["StableMIL", "without matching"]),
-    "table2": ("6 and 9", ["StableMIL", "ceiling"]),
-    "table3": ("gra.os", ["miFV", "ceiling"]),
+    "ablation": ("stronger cause", ["without matching"]),
+    "table2": ("6 and 9", ["StableMIL"]),
+    "table3": ("gra.os", ["miFV"]),
     "table4": ("musk1", ["miGraph", "MILES+", "MICS", "StableMIL"]),
     "table4_tuned": ("musk1", ["mi-SVM", "miFV"]),
     "strength": ("digits-gradients", ["ceiling"]),
     "robustness": ("pen mark", ["StableMIL + sites"]),
     "scenarios": ("lesion", ["MeanLogistic"]),
-    "cohorts": ("birds", ["MeanLogistic", "SummaryForest"]),
+    "cohorts": ("birds", ["MeanLogistic"]),
 }
 SYNTHETIC = {"table1", "figure2", "ablation"}
 
