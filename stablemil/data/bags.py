@@ -123,9 +123,10 @@ class Bags:
         **details: Unpack[Details],
     ) -> "Bags":
         """Cut the rows of one matrix into consecutive bags. A matrix of floats is not copied."""
-        bags, counts = Bags.__new__(Bags), np.asarray(sizes)
+        counts = np.asarray(sizes)
         if not counts.size:
             raise ValueError("There are no bags.")
+        bags = Bags.__new__(Bags)
         bags.instances = as_stored(as_numbers(instances, "The matrix of instances"))
         n, *shape = bags.instances.shape
         if (

@@ -63,9 +63,12 @@ def _kept(name: str, recipe: object, build: Callable[[], Labelled]) -> Labelled:
 # %% ../../nbs/data/12_cohort_sources.ipynb #1c171ac2
 PACED = ("102", "104", "107", "217")
 SAME_PATIENT = {"202": "201"}
-RATE, BAND = 360, (0.5, 28)  # in Hz; the band drops drift, and what 60 samples a second cannot hold
+RATE = 360  # in Hz
+BAND = (0.5, 28)  # in Hz; it drops drift, and what 60 samples a second cannot hold
 WINDOW = np.arange(-72, 144, 6)  # the samples kept around a beat: from -200 to +383 ms
-OTHER, VENTRICULAR, UNCLEAR = tuple("NLRejAaJS"), tuple("VE"), tuple("F/fQ")  # beats' symbols
+OTHER = tuple("NLRejAaJS")  # beats' symbols
+VENTRICULAR = tuple("VE")
+UNCLEAR = tuple("F/fQ")
 
 
 def _beats(record: Path) -> tuple[Array, Array, Array]:
@@ -81,13 +84,16 @@ def _beats(record: Path) -> tuple[Array, Array, Array]:
     return signal[at[kept, None] + WINDOW].astype(np.float32), at[kept] / RATE, symbols[kept]
 
 # %% ../../nbs/data/12_cohort_sources.ipynb #89d82511
-STRIP_SECONDS, FEWEST_BEATS, STRIP_SHARE = 20, 5, 0.3
+STRIP_SECONDS = 20
+FEWEST_BEATS = 5
+STRIP_SHARE = 0.3
 
 
 def _strips(record: Path) -> Iterator[tuple[str, str, Array, Array]]:
     """Each usable strip's name, patient and beats, and which of those are ventricular."""
     shapes, times, symbols = _beats(record)
-    numbers, patient = (times // STRIP_SECONDS).astype(int), SAME_PATIENT.get(record.name)
+    numbers = (times // STRIP_SECONDS).astype(int)
+    patient = SAME_PATIENT.get(record.name)
     for number in np.unique(numbers):
         inside = numbers == number
         causes = np.isin(symbols[inside], VENTRICULAR)
@@ -119,8 +125,8 @@ _RECORD_FILE = re.compile(r"[12]\d\d\.(hea|dat|atr)")
 def _ecg_files() -> list[Path]:
     homes = [folder / "cohorts/sources" for folder in data_folders()]
     for home in homes:
-        for first in sorted(home.glob("**/100.hea")):
-            return sorted(p for p in first.parent.iterdir() if _RECORD_FILE.fullmatch(p.name))
+        if found := sorted(home.glob("**/100.hea")):
+            return sorted(p for p in found[0].parent.iterdir() if _RECORD_FILE.fullmatch(p.name))
         if (home / "mitdb.tar.xz").is_file():
             return [home / "mitdb.tar.xz"]
     raise MissingDataError(
@@ -184,7 +190,8 @@ def build_birds() -> Labelled:
     sizes = (segments[:, 0] == sung[:, :1]).sum(axis=1)
     if not all(np.array_equal(sung[:, 0].repeat(sizes), t[:, 0]) for t in (segments, species)):
         raise ValueError("The three bird song files do not list the same recordings in order.")
-    x, causes = segments[:, 1:].astype(np.float32), species[:, 1] == BROWN_CREEPER
+    x = segments[:, 1:].astype(np.float32)
+    causes = species[:, 1] == BROWN_CREEPER
     bags = Bags.from_sizes(x, sizes, sung[:, 0].astype(int), instance_labels=causes)
     return bags, (sung[:, 1:] == BROWN_CREEPER).any(axis=1).astype(int)
 
@@ -201,7 +208,8 @@ def build_kidney() -> Labelled:
             for name in ("sampleID", "status")
         )
     owners, names = pd.factorize(biopsy, sort=True)
-    first, rows = np.unique(owners, return_index=True)[1], np.argsort(owners, kind="stable")
+    first = np.unique(owners, return_index=True)[1]
+    rows = np.argsort(owners, kind="stable")
     sites = np.array(AGE_BANDS)[np.digitize(ages[first], AGE_CUTS)]
     bags = Bags.from_sizes(x[rows], np.bincount(owners), names, sites=sites, feature_names=features)
     return bags, (rate[first] != ">60").astype(int)

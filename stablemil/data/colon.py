@@ -26,7 +26,8 @@ from .files.writing import atomic
 from .folder import MissingDataError, cache_folder, data_folders
 
 # %% ../../nbs/data/11_colon.ipynb #4cb17691
-_N_IMAGES, _PATCH = 100, 27
+_N_IMAGES = 100
+_PATCH = 27
 _KINDS = ("epithelial", "fibroblast", "inflammatory", "others")
 _ARCHIVES = ("ColonCancer_img001-050.tar.xz", "ColonCancer_img051-100.tar.xz")
 _SOURCE = (
@@ -40,8 +41,8 @@ def _locate() -> list[Path]:
     homes = [folder / "colon_cancer" for folder in data_folders()]
     for home in homes:
         # The publisher's Detection folder has images of the same names, but no classes.
-        for marks in sorted(home.glob("**/img1/img1_epithelial.mat")):
-            return [marks.parents[1]]
+        if marks := sorted(home.glob("**/img1/img1_epithelial.mat")):
+            return [marks[0].parents[1]]
         if all((home / name).is_file() for name in _ARCHIVES):
             return [home / name for name in _ARCHIVES]
     raise MissingDataError(
@@ -81,7 +82,8 @@ def _files(sources: list[Path], n_images: int) -> dict[str, bytes]:
 # %% ../../nbs/data/11_colon.ipynb #2b890836
 def _read_image(files: dict[str, bytes], number: int) -> tuple[Array, Array]:
     """The pixels, and a row of (image number, x, y, is epithelial) for each nucleus."""
-    name, rows = f"img{number}.bmp", []
+    name = f"img{number}.bmp"
+    rows = []
     try:
         pixels = np.asarray(Image.open(BytesIO(files[name])).convert("RGB"))
         for kind in _KINDS:

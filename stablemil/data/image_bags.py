@@ -43,7 +43,8 @@ def _as_pool(x: ArrayLike, classes: ArrayLike) -> tuple[Array, Array]:
 
 def _sample(instances: Array, rows: Array, labels: Array, classes: Array, site: int = 0) -> Sample:
     """`rows` is (bags, size). It indexes `labels` and `classes`, and `instances` follow it."""
-    flat, sizes = rows.ravel(), np.full(len(rows), rows.shape[1])
+    flat = rows.ravel()
+    sizes = np.full(len(rows), rows.shape[1])
     bags = Bags.from_sizes(instances, sizes, instance_ids=flat, instance_labels=labels[flat])
     y = labels[rows].any(axis=1).astype(int)
     return Sample(bags, y, list(labels[rows]), list(classes[rows]), np.full(len(rows), site))
@@ -73,7 +74,8 @@ def witness_bags(
     _check_counts(0, n_negative=n_negative)
     _check_counts(1, n_positive=n_positive, n_witnesses=n_witnesses)
     _check_counts(n_witnesses, bag_size=bag_size)
-    rng, is_target = np.random.default_rng(random_state), classes == target
+    rng = np.random.default_rng(random_state)
+    is_target = classes == target
     targets, others = np.flatnonzero(is_target), np.flatnonzero(~is_target)
     if len(targets) < n_witnesses:
         raise ValueError(f"Class {target!r} has {len(targets)} instances: too few for one bag.")
@@ -128,8 +130,10 @@ def coloured_bags(
     images, classes = _as_pool(images, classes)
     _check_colouring(images, classes, labels)
     _check_counts(2, n_train=n_train, n_test=n_test)
-    rng, n = np.random.default_rng(random_state), len(images)
-    third, clean = rng.permutation(n) % 3, classes < 5
+    rng = np.random.default_rng(random_state)
+    n = len(images)
+    third = rng.permutation(n) % 3
+    clean = classes < 5
     noisy = clean ^ (rng.random(n) < 0.25)
     truth = clean if labels == "clean" else noisy
     red = noisy ^ (rng.random(n) < np.array([0.2, 0.1, 0.9])[third])

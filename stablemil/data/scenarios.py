@@ -76,14 +76,16 @@ SCENARIOS = {
 }
 
 # %% ../../nbs/data/14_scenarios.ipynb #9192865b
-TRAINING_SITES, TEST_SITES = {0: 0.85, 1: 0.5, 2: 0.15}, dict.fromkeys(range(3, 9), 0.5)
+TRAINING_SITES = {0: 0.85, 1: 0.5, 2: 0.15}
+TEST_SITES = dict.fromkeys(range(3, 9), 0.5)
 N_DIRECTIONS = 8
 SITE_OFFSET, BAG_OFFSET = 0.6, 0.3  # lengths, where an instance is typically 1 from the mean
 
 
 def _sites_and_labels(n_bags: int, shares: dict[int, float], rng: Generator) -> tuple[Array, Array]:
     """Sites of equal size, each with its share of positive bags, in a random order."""
-    sites, y = rng.permutation(np.resize(list(shares), n_bags)), np.zeros(n_bags, dtype=int)
+    sites = rng.permutation(np.resize(list(shares), n_bags))
+    y = np.zeros(n_bags, dtype=int)
     for site, share in shares.items():
         members = np.flatnonzero(sites == site)
         y[rng.choice(members, round(share * len(members)), replace=False)] = 1
@@ -165,10 +167,14 @@ def cohort_scenario(
         raise ValueError(f"Unknown scenario {scenario!r}. Choose from {', '.join(SCENARIOS)}.")
     if not 2 * HANDFUL[1] <= bag_size[0] <= bag_size[1]:
         raise ValueError(f"bag_size must be a range from {2 * HANDFUL[1]} up, not {bag_size}.")
-    table, names, rule = np.asarray(x), np.asarray(classes), SCENARIOS[scenario]
-    codes, rng = _coded(table, names, planted), np.random.default_rng(random_state)
+    table = np.asarray(x)
+    names = np.asarray(classes)
+    rule = SCENARIOS[scenario]
+    codes = _coded(table, names, planted)
+    rng = np.random.default_rng(random_state)
     by_class = np.lexsort((rng.random(len(codes)), codes))
-    directions, n_sites = _directions(table, rng), len(TRAINING_SITES | TEST_SITES)
+    directions = _directions(table, rng)
+    n_sites = len(TRAINING_SITES | TEST_SITES)
     site_offsets = SITE_OFFSET * rng.normal(size=(n_sites, len(directions)))
     own = np.resize(rng.permutation(np.arange(3, codes.max() + 1)), n_sites)
 
@@ -177,7 +183,8 @@ def cohort_scenario(
         sites, y = _sites_and_labels(n_bags, shares, rng)
         plan = zip(y, rng.integers(*bag_size, n_bags, endpoint=True), own[sites], strict=True)
         places = [_places(rule, label, size, kind, shifted, rng) for label, size, kind in plan]
-        rows, sizes = _rows(np.concatenate(places), codes, pool, rng), list(map(len, places))
+        rows = _rows(np.concatenate(places), codes, pool, rng)
+        sizes = list(map(len, places))
         bags = Bags.from_sizes(table[rows], sizes, sites=sites if rule.has_sites else None)
         if rule.has_sites:
             mixes = site_offsets[sites] + BAG_OFFSET * rng.normal(size=(n_bags, len(directions)))

@@ -92,7 +92,9 @@ def _pools(
     n_causes: tuple[int, int],
     rng: np.random.Generator,
 ) -> tuple[_Pool, _Pool]:
-    x, classes, reserved = np.asarray(x), np.asarray(classes), [*causes, *backgrounds]
+    x = np.asarray(x)
+    classes = np.asarray(classes)
+    reserved = [*causes, *backgrounds]
     if classes.shape != (len(x),):
         raise ValueError(f"There are {len(x)} instances but classes has shape {classes.shape}.")
     if len(set(reserved)) < len(reserved):
@@ -149,12 +151,14 @@ def background_shift(
         raise ValueError("Give at most two background classes, and an amount of zero or more.")
     rng = np.random.default_rng(random_state)
     seen, unseen = _pools(x, classes, [cause], backgrounds, bag_size, n_causes, rng)
-    of_site = [*backgrounds, None, None][1::-1]
+    of_site = dict(zip((1, 0), backgrounds, strict=False))
 
     def draw(pool: _Pool, n_bags: int, agreement: float) -> Sample:
         y, sites = _labels_and_sites(n_bags, agreement, rng)
         plan = zip(y, sites, strict=True)
-        rows = [pool.bag(cause if label else None, of_site[site], amount) for label, site in plan]
+        rows = [
+            pool.bag(cause if label else None, of_site.get(site), amount) for label, site in plan
+        ]
         return pool.sample(rows, sites)
 
     train = draw(seen, n_train, agreement)
@@ -210,7 +214,7 @@ def cause_mix_shift(
     selected = rng.random(n_bags) < np.array([selection, 1 - selection, 0.5])[kinds]
 
     def draw(pool: _Pool, chosen: Array) -> Sample:
-        rows = [pool.bag([*causes, None][kind]) for kind in chosen]
+        rows = [pool.bag(causes[kind] if kind < len(causes) else None) for kind in chosen]
         return pool.sample(rows, (chosen == 1).astype(int))
 
     train = draw(seen, kinds[selected])

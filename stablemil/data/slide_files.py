@@ -77,7 +77,8 @@ def _opened(path: Path) -> Iterator[Mapping[str, Any]]:
         if suffix == ".npy":
             yield {"": np.lib.format.open_memmap(path, mode="r")}
         elif suffix == ".pt":
-            yield held if isinstance(held := _load_pt(path), dict) else {"": held}
+            held = _load_pt(path)
+            yield held if isinstance(held, dict) else {"": held}
         else:
             with h5py.File(path, "r", locking=False) as file:
                 wanted = ("features", "coords")
@@ -190,10 +191,12 @@ def read_pieces(slide: Slide, pieces: list[slice] | list[Array], name: object) -
     while waiting:
         slide.check_unchanged()
         with _opened(slide.path) as held:
-            values, passed = _numbers(held, "features", slide.path), 0
+            values = _numbers(held, "features", slide.path)
+            passed = 0
             is_mapped = isinstance(values, np.memmap) or _holds_tensor(held, slide.path)
             while waiting and not (is_mapped and passed >= _REOPEN_AFTER):
-                block, span = _read(values, piece := waiting.pop())
+                piece = waiting.pop()
+                block, span = _read(values, piece)
                 passed += span * slide.shape[1]
                 yield _as_floats(block, slide, piece, name)
         slide.check_unchanged()

@@ -28,7 +28,7 @@ def slide_shape(path: str | Path) -> tuple[int, int]:
 def _check_slides(slides: list[Slide], names: list[Any]) -> None:
     empty = [name for name, slide in zip(names, slides, strict=True) if not slide.shape[0]]
     if empty:
-        others = f", as are {len(empty) - 1} more, such as {empty[1]!r}" if empty[1:] else ""
+        others = f", as are {len(empty) - 1} more, such as {empty[1]!r}" if len(empty) > 1 else ""
         raise ValueError(f"Bag {empty[0]!r} is empty{others}. Leave out slides with no patches.")
     widths = [slide.shape[1] for slide in slides]
     usual = Counter(widths).most_common(1)[0][0]

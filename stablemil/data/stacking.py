@@ -84,7 +84,8 @@ def align_columns(bags: list[Any], ids: list[Any]) -> tuple[list[Any], tuple[Any
     frames = [i for i, bag in enumerate(bags) if isinstance(bag, pd.DataFrame)]
     if not frames:
         return bags, None
-    aligned, names = list(bags), bags[frames[0]].columns
+    aligned = list(bags)
+    names = bags[frames[0]].columns
     for i in frames:
         columns = bags[i].columns
         if columns.equals(names):
@@ -103,7 +104,7 @@ def describe(shape: tuple[int, ...]) -> str:
     """The shape of an instance, in words."""
     if len(shape) > 1:
         return f"instances of shape {shape}"
-    return f"{shape[0]} feature{'s' * (shape[0] != 1)}"
+    return "1 feature" if shape[0] == 1 else f"{shape[0]} features"
 
 
 def stack(bags: list[Any], ids: list[Any]) -> tuple[Any, Array]:
@@ -153,7 +154,8 @@ def one_per_instance(values: Any, sizes: Array, what: str, tail: tuple[int, ...]
         if [len(part) for part in values] != sizes.tolist():
             raise ValueError(f"The {what} are given bag by bag, but not in the bags' sizes.")
         values = np.concatenate(values)
-    flat, expected = np.asarray(values), (int(sizes.sum()), *tail)
+    flat = np.asarray(values)
+    expected = (int(sizes.sum()), *tail)
     if flat.shape != expected:
         raise ValueError(
             f"Expected {what} of shape {expected}, one per instance, not {flat.shape}."

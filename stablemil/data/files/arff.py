@@ -49,7 +49,8 @@ def _unquoted(token: str) -> str:
 def _tokens(text: str, place: str) -> list[str]:
     tokens = []
     for match in _TOKEN.finditer(text):
-        if (token := match[0])[0] in "'\"" and (len(token) < 2 or token[-1] != token[0]):
+        token = match[0]
+        if token[0] in "'\"" and (len(token) < 2 or token[-1] != token[0]):
             raise FileError(f"A quote is not closed at {place}.")
         tokens.append(token)
     return tokens[:-1] if tokens and tokens[-1].startswith("%") else tokens
@@ -106,14 +107,16 @@ Lines = Iterator[tuple[str, str]]  # each with its place
 
 def _header(lines: Lines) -> tuple[list[_Attribute], dict[str, list[str]]]:
     outer: list[_Attribute] = []
-    current, uses = outer, {}
+    current = outer
+    uses: dict[str, list[str]] = {}
     for place, line in lines:
         match = re.fullmatch(r"@([a-zA-Z]+)\s*(.*)", line)
         keyword, rest = (match[1].lower(), match[2]) if match else ("", "")
         if keyword == "attribute":
             while "{" in rest and "}" not in rest and (more := next(lines, None)):
                 rest += " " + more[1]  # a long list of values, wrapped
-            current.append(attribute := _attribute(rest, place))
+            attribute = _attribute(rest, place)
+            current.append(attribute)
             check_limit(len(current), MAX_COLUMNS, "attributes or more")
             if attribute.kind == "relational":
                 if sum(other.kind == "relational" for other in outer) > 1 or current is not outer:
@@ -132,11 +135,12 @@ def _header(lines: Lines) -> tuple[list[_Attribute], dict[str, list[str]]]:
 # %% ../../../nbs/data/files/12_arff.ipynb #5f490209
 def _row(text: str, width: int, place: str, request: Request) -> tuple[Any, list[str]]:
     """The positions and values in a row."""
-    if not re.search("['\"{%]", text) and len(cells := text.replace(", ", ",").split(",")) == width:
-        return range(width), cells
+    if not re.search("['\"{%]", text) and text.count(",") == width - 1:
+        return range(width), text.replace(", ", ",").split(",")
     tokens = _tokens(text, place)
     if len(tokens) > 3 and tokens[-3] == "{" and tokens[-1] == "}":
-        tokens, note = tokens[:-3], "The weights of rows are not used."
+        tokens = tokens[:-3]
+        note = "The weights of rows are not used."
         if note not in request.notes:
             request.skip(note)
     if tokens[:1] != ["{"]:
@@ -178,7 +182,8 @@ class _Cells:
 
     def columns(self, attributes: list[_Attribute], may_be_sparse: list[bool]) -> Iterator[Any]:
         cells = pa.concat_arrays([*self.batches, pa.array(self.pending, pa.large_string())])
-        n, order = len(self.lengths), np.argsort(self.positions, kind="stable")
+        n = len(self.lengths)
+        order = np.argsort(self.positions, kind="stable")
         rows = np.repeat(np.arange(n), self.lengths)[order]
         ends = np.cumsum(np.bincount(self.positions, minlength=len(attributes))).tolist()
         check_unpacked(8 * n * may_be_sparse.count(False), cells.nbytes, "write dense rows")
@@ -193,7 +198,7 @@ class _Cells:
                 continue
             index = np.full(n, len(given))
             index[rows[start:end]] = np.arange(len(given))
-            default = [*attribute.values, "0" * (attribute.kind == "numeric")][0]
+            default = next(iter(attribute.values), "0" if attribute.kind == "numeric" else "")
             column = pa.concat_arrays([given, pa.array([default], given.type)]).take(index)
             yield (
                 column
@@ -209,7 +214,7 @@ def _columns(
     asked = {name.lower() for name, role in request.roles.items() if role != "feature"}
     may_be_sparse = [
         attribute.is_number
-        and float([*attribute.values, "0"][0]) == 0
+        and (not attribute.values or float(attribute.values[0]) == 0)
         and position not in text
         and attribute.name.lower() not in asked
         and all(rank(attribute.name, role) is None for role in NAMES)
@@ -249,7 +254,9 @@ def _roles(
 def _flat(
     attributes: list[_Attribute], uses: dict[str, list[str]], lines: Lines, request: Request
 ) -> Rows:
-    cells, places, last = _Cells(), [], len(attributes) - 1
+    cells = _Cells()
+    places = []
+    last = len(attributes) - 1
     for place, line in lines:
         cells.add(*_row(line, len(attributes), place, request))
         places.append(place)
@@ -286,7 +293,10 @@ def _declared(attributes: list[_Attribute]) -> Roles:
 def _bag_rows(
     outer: list[_Attribute], at: int, lines: Lines, request: Request
 ) -> tuple[_Cells, _Cells, list[str], list[int]]:
-    bags, instances, places, sizes = _Cells(), _Cells(), [], []
+    bags = _Cells()
+    instances = _Cells()
+    places = []
+    sizes = []
     for place, line in lines:
         cells = dict(zip(*_row(line, len(outer), place, request), strict=True))
         rows = [row for row in cells.pop(at, "").split("\n") if row.strip() not in ("", "?")]
@@ -303,9 +313,12 @@ def _bag_rows(
 
 
 def _check_distinct(table: Table, position: int) -> None:
-    codes, name = table.codes(position), table.names[position]
+    codes = table.codes(position)
+    name = table.names[position]
     firsts = np.unique(codes, return_index=True)[1]
-    for row in np.setdiff1d(np.flatnonzero(codes >= 0), firsts)[:1]:
+    repeats = np.setdiff1d(np.flatnonzero(codes >= 0), firsts)
+    if len(repeats):
+        row = repeats[0]
         raise FileError(
             f"Bag {quoted(table.values(position)[row])} is listed again at {table.place(row)}. "
             f"To number the bags instead, pass {role_option('ignore', name)}."
@@ -319,7 +332,8 @@ def _relational(
     bags, instances, places, sizes = _bag_rows(outer, at, lines, request)
     own = _table(outer, list(bags.columns(outer, [False] * len(outer))), places.__getitem__)
     own.columns[at] = pa.array([str(number + 1) for number in range(len(sizes))])
-    owners, starts = np.repeat(np.arange(len(sizes)), sizes), np.cumsum([0, *sizes])
+    owners = np.repeat(np.arange(len(sizes)), sizes)
+    starts = np.cumsum([0, *sizes])
     check_unpacked(8 * len(owners) * len(outer), 8 * len(instances.positions), "write flat rows")
     columns = [column.take(owners) for column in own.columns]
     table = _table(
@@ -362,4 +376,4 @@ def read_arff(text: bytes, request: Request) -> tuple[Rows, str]:
     attributes, uses = _header((place, line) for place, line in numbered if line[0] != "#")
     relational = any(attribute.kind == "relational" for attribute in attributes)
     rows = (_relational if relational else _flat)(attributes, uses, numbered, request)
-    return rows, f"ARFF ({'KEEL, ' * bool(uses)}{'relational' if relational else 'flat'})"
+    return rows, f"ARFF ({'KEEL, ' if uses else ''}{'relational' if relational else 'flat'})"

@@ -157,7 +157,7 @@ def _body(text: _Text, line: int, names: list[str] | None, usual: int, width: in
     block = min(max(2**21, 2**13 * usual), 2**26)  # small blocks stay in the processor's cache
     columns = _columns(pa.py_buffer(text.data)[start:], text.separator, max(usual, width), block)
     if columns is not None and text.data.find(b'"', start) >= 0:
-        n_lines = text.data.count(b"\n", start) + (not text.data.endswith(b"\n"))
+        n_lines = text.data.count(b"\n", start) + (0 if text.data.endswith(b"\n") else 1)
         if len(columns[0]) < n_lines or f'{text.separator} "'.encode() in text.data:
             columns = None
     spare = [pc.utf8_length(pc.utf8_trim_whitespace(c)) for c in (columns or [])[width:]]
@@ -178,7 +178,8 @@ def read_delimited(data: bytes, request: Request) -> Table:
     start, names = find_header([record for _, record in head], request) if head else (0, None)
     if start >= len(head):
         raise FileError("It has no rows of data.")
-    line, body = head[start][0], [record for _, record in head[start:]]
+    line = head[start][0]
+    body = [record for _, record in head[start:]]
     if names is None and request.layout is None:
         names = _commented_header(text, line, len(body[0]))
     if names and _has_row_names(names, body):

@@ -32,8 +32,9 @@ def _check_table(bags: Bags, names: list[str]) -> None:
         raise ValueError(f"The instances have the shape {bags.instance_shape}. {advice}")
     ids = pd.Index(["" if pd.isna(name) else as_key(name) for name in bags.ids.tolist()])
     for what, listed in (("bag id", ids), ("feature name", pd.Index(names))):
-        for name in listed[listed.duplicated() | (listed == "")][:1]:
-            raise ValueError(f"The {what} {quoted(name)} is blank or used twice. {advice}")
+        bad = listed[listed.duplicated() | (listed == "")]
+        if len(bad):
+            raise ValueError(f"The {what} {quoted(bad[0])} is blank or used twice. {advice}")
 
 
 def _details(bags: Bags, y: Array | None) -> pd.DataFrame:
@@ -85,13 +86,15 @@ def write_bags(path: FilePath, bags: Any, y: Any = None) -> None:
     """
     if not isinstance(path, str | os.PathLike):
         raise ValueError("The path comes first: write_bags(path, bags, y).")
-    bags, name = bags if isinstance(bags, Bags) else Bags(bags), Path(path).name.lower()
+    bags = bags if isinstance(bags, Bags) else Bags(bags)
+    name = Path(path).name.lower()
     if y is not None:
         check_order(y, bags.ids.tolist(), "label")
-        if (y := np.asarray(y)).shape != (len(bags),):
+        y = np.asarray(y)
+        if y.shape != (len(bags),):
             raise ValueError(f"There are {len(bags)} bags, but the labels have shape {y.shape}.")
-        for bag in bags.ids[pd.isna(y)][:1]:
-            raise ValueError(f"Bag {quoted(bag)} has no label.")
+        if pd.isna(y).any():
+            raise ValueError(f"Bag {quoted(bags.ids[pd.isna(y)][0])} has no label.")
     if name.endswith(".npz"):
         write_packed(Path(path), bags, y)
     elif name.endswith(".parquet"):

@@ -147,17 +147,17 @@ def read_folder(path: Path, table: Table | None, request: Request) -> Found:
     files = {as_key(path.stem): path}
     if path.is_dir():
         files = _files(_feature_folder(path, request), request)
-    ids, paths, per_bag = objects(files), list(files.values()), {}
+    ids = objects(files)
+    paths = list(files.values())
+    per_bag = {}
     if table is not None:
         sheet, rows = _listed(files, table, request)
         ids, paths = sheet.ids[rows], [files[str(sheet.keys[row])] for row in rows]
         per_bag = {role: values[rows] for role, values in sheet.per_bag.items()}
     slides, kept = _slides(paths, ids, request)
     per_bag = {role: values[kept] for role, values in per_bag.items()}
-    if (
-        "label" not in per_bag
-        and (y := _beside(slides.paths, "labels", slides.sizes**0)) is not None
-    ):
+    y = None if "label" in per_bag else _beside(slides.paths, "labels", np.ones_like(slides.sizes))
+    if y is not None:
         per_bag["label"] = y
         request.notes.append("The labels are in the folder 'labels'.")
     slides.instance_labels = _beside(slides.paths, "patch_labels", slides.sizes)

@@ -31,7 +31,8 @@ def _spread(name: str, column: Column) -> dict[str, Column]:
         column = column.cast(column.type.value_type)
     if hasattr(column.type, "value_type") and pa.types.is_primitive(column.type.value_type):
         lengths = np.asarray(pc.fill_null(pc.list_value_length(column), 0))
-        for row in np.flatnonzero(lengths != lengths[0])[:1]:
+        if (lengths != lengths[0]).any():
+            row = np.argmax(lengths != lengths[0])
             raise FileError(
                 f"Column {quoted(name)} has {lengths[0]} entries in row 1, "
                 f"but {lengths[row]} in row {row + 1}."
@@ -99,7 +100,8 @@ def read_parquet(data: bytes) -> Table:
     import pyarrow.parquet as pq
 
     with damaged("a Parquet file"):
-        footer, advice = pq.read_metadata(pa.BufferReader(data)), "pass it as a data frame"
+        footer = pq.read_metadata(pa.BufferReader(data))
+        advice = "pass it as a data frame"
         check_limit(footer.num_columns, MAX_COLUMNS, "columns")
         groups = [footer.row_group(number) for number in range(footer.num_row_groups)]
         n_cells = sum(abs(group.num_rows) for group in groups) * footer.num_columns
@@ -107,10 +109,13 @@ def read_parquet(data: bytes) -> Table:
         check_unpacked(max(4 * n_cells, sum(g.total_byte_size for g in groups)), len(data), advice)
         text = [column.path for column in footer.schema if column.physical_type == "BYTE_ARRAY"]
         options = {"read_dictionary": text, "page_checksum_verification": True}
-        file, batches, size = pq.ParquetFile(pa.BufferReader(data), **options), [], 0
+        file = pq.ParquetFile(pa.BufferReader(data), **options)
+        batches = []
+        size = 0
         for batch in file.iter_batches(2**14, use_threads=False):
             batch.validate(full=True)
-            check_unpacked(size := size + sum(map(_decoded_size, batch.columns)), len(data), advice)
+            size += sum(map(_decoded_size, batch.columns))
+            check_unpacked(size, len(data), advice)
             batches.append(batch)
         table = pa.Table.from_batches(batches, None if batches else file.schema_arrow)
         if len(table) != footer.num_rows:
@@ -130,7 +135,7 @@ def _as_written(cell: Any) -> str:
         value = int(value)
     if type(value) is int and re.fullmatch("00+", cell.number_format or ""):
         return str(value).zfill(len(cell.number_format))
-    return str(value) + "0" * bool(re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", str(value)))
+    return f"{value}0" if re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", str(value)) else str(value)
 
 
 def _records(sheet: Any) -> Iterator[tuple[int, list[str]]]:

@@ -54,7 +54,8 @@ def _fit(table: Table, layout: str, shift: int = 0) -> _Fit | None:
         return None
     bags, labels = table.codes(at["bag"]), table.codes(at["label"])
     n_bags, n_classes = bags.max() + 1, labels.max() + 1
-    several, repeats = n_classes > 1, n_bags < len(table)
+    several = n_classes > 1
+    repeats = n_bags < len(table)
     if n_classes > MAX_CLASSES and not (2 * n_bags <= len(table) and agreement(bags, labels) == 1):
         return None
     usual = _look_like_labels(table, at["label"])
@@ -68,14 +69,15 @@ def _best(table: Table, fits: list[_Fit]) -> str | None:
     exact = sorted((f for f in fits if f.agreement == 1), key=lambda f: f.grade, reverse=True)
     near = [f for f in fits if 0.5 <= f.agreement < 1 and f.grade[1] and f.grade[3]]
     if exact and exact[0].grade[0]:
-        return None if exact[1:] and exact[1].grade[0] else exact[0].layout
+        return None if len(exact) > 1 and exact[1].grade[0] else exact[0].layout
     if near:
         return near[0].layout if len(near) == 1 and not (exact and exact[0].grade[1]) else None
-    if exact[1:] and (exact[0].layout, exact[1].layout) == ("label-first", "label-second"):
+    if len(exact) > 1 and (exact[0].layout, exact[1].layout) == ("label-first", "label-second"):
         del exact[1]  # the rarer of two that only swap the columns
-    if not exact or not exact[0].grade[3] or (exact[1:] and exact[1].grade == exact[0].grade):
+    if not exact or not exact[0].grade[3] or (len(exact) > 1 and exact[1].grade == exact[0].grade):
         return None
-    one_class, last = not exact[0].grade[2], len(table.names) - 1
+    one_class = not exact[0].grade[2]
+    last = len(table.names) - 1
     if one_class and exact[0].layout == "label-last" and content(table.cells(last)) == "numbers":
         return None  # as likely a constant feature
     return exact[0].layout
@@ -108,7 +110,8 @@ def _guess(table: Table, request: Request) -> tuple[str, int]:
         return "spaced", 0
     if table.codes(0).max() + 1 == len(table):
         shifted = [f for name in names if (f := _fit(table, name, 1)) and f.agreement == 1]
-        if len(convincing := [fit for fit in shifted if fit.grade[0]]) == 1:
+        convincing = [fit for fit in shifted if fit.grade[0]]
+        if len(convincing) == 1:
             return convincing[0].layout, 1
     fits = [fit for name in names if (fit := _fit(table, name))]
     if layout := _best(table, fits):
@@ -139,7 +142,8 @@ def _declare(table: Table, names_file: str) -> Roles | None:
             roles[position] = "instance"
         elif len(values) > 1 and is_words(table, position):
             table.categories[position] = values
-    table.names[-1], table.has_header = "class", True
+    table.names[-1] = "class"
+    table.has_header = True
     return roles
 
 

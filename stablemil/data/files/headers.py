@@ -53,7 +53,8 @@ _ANY_NAME = re.compile("|".join(pattern for patterns in NAMES.values() for patte
 
 def rank(name: str, role: str) -> int | None:
     """How surely a name means this role, where 0 is surest; None if it does not."""
-    if name.startswith("feature:") or not _ANY_NAME.fullmatch(plain := key(name)):
+    plain = key(name)
+    if name.startswith("feature:") or not _ANY_NAME.fullmatch(plain):
         return None
     return next((i for i, known in enumerate(NAMES[role]) if re.fullmatch(known, plain)), None)
 
@@ -71,7 +72,8 @@ def numbers_in(record: Record) -> int:
 def _known(records: Sequence[Record], row: int, request: Request) -> int:
     """How strongly a row's cells name the bag and the label; 0 if they do not."""
     asked = {key(name) for name in request.roles if not name.isdigit()} - {""}
-    scores, below = {}, records[row + 1 :] if numbers_in(records[row]) else []
+    scores = {}
+    below = records[row + 1 :] if numbers_in(records[row]) else []
     for column, cell in enumerate(records[row]):
         bag, label = rank(cell, "bag"), rank(cell, "label")
         own = 5 if key(cell) in asked or label in (0, 1, 2) else 0 if bag is None else 5 - bag
@@ -83,8 +85,10 @@ def _known(records: Sequence[Record], row: int, request: Request) -> int:
 def _counts_up(records: Sequence[Record], row: int) -> bool:
     cells = [cell.strip() for cell in records[row]]
     run = [cell for cell in cells if _NUMBER.fullmatch(cell)]
-    words, below = cells[: len(cells) - len(run)], records[row + 1 :]
-    counted = ([str(start + i) for i in range(len(run))] for start in range(1 + any(words)))
+    words = cells[: len(cells) - len(run)]
+    below = records[row + 1 :]
+    starts = (0, 1) if any(words) else (0,)
+    counted = ([str(start + i) for i in range(len(run))] for start in starts)
     if len(run) < 2 or cells[len(words) :] not in counted:
         return False
     if any(word and word in r[p : p + 1] for p, word in enumerate(words) for r in below):
@@ -103,7 +107,8 @@ def _rows_above_data(
     records: Sequence[Record], filled: list[int], request: Request
 ) -> tuple[list[int], bool]:
     """The full rows before the first row of data, and whether there is such a row."""
-    usual, named = median_low(filled[len(filled) // 2 :]), False
+    usual = median_low(filled[len(filled) // 2 :])
+    named = False
     above: list[int] = []
     for row in (row for row, n in enumerate(filled) if n >= min(usual, max(2, 0.6 * usual))):
         settled = named and numbers_in(records[row]) and not _counts_up(records, row)
@@ -131,7 +136,8 @@ def find_header(records: Sequence[Record], request: Request) -> tuple[int, list[
     scores = {row: score for row in above if (score := _known(records, row, request))}
     header = above[-1 if has_data else 0] if above else first
     header = max(scores, key=lambda row: (scores[row], filled[row]), default=header)
-    names, start = [cell.strip() for cell in records[header]], header + 1
+    names = [cell.strip() for cell in records[header]]
+    start = header + 1
     if not request.layout and all(name.isdigit() or not name for name in names):
         return _noted(start, start, request), None  # positions, as pandas writes them
     if has_data and start < len(records) and _is_units(names, records[start]):

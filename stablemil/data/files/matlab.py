@@ -39,7 +39,7 @@ def _as_list(value: Any, what: str) -> Array:
     if _is_cell(value) and min(value.shape) <= 1:
         entries = [_as_list(entry, what) for entry in value.flat]
         if all(len(entry) <= 1 for entry in entries):
-            return narrowed(objects([[*entry.tolist(), None][0] for entry in entries]))
+            return narrowed(objects([e.item() if len(e) else None for e in entries]))
     if not _is_matrix(value) or min(value.shape) > 1:
         raise FileError(
             f"Expected {what} to be a vector of numbers or a list of names. "
@@ -61,7 +61,8 @@ def _place(row: int) -> str:
 
 # %% ../../../nbs/data/files/15_matlab.ipynb #19035f60
 def _andrews(variables: dict[str, Any], request: Request) -> Rows:
-    features, bags = variables["features"], _as_list(variables["bag_ids"], "bag_ids")
+    features = variables["features"]
+    bags = _as_list(variables["bag_ids"], "bag_ids")
     if not _is_matrix(features) or len(bags) not in features.shape:
         raise FileError(
             f"features must be a matrix with a row for each of the {len(bags):,} bag_ids."
@@ -70,7 +71,8 @@ def _andrews(variables: dict[str, Any], request: Request) -> Rows:
         features = features.T
         request.notes.append("The columns of features are the instances.")
     details = {"bag": bags}
-    if "labels" in variables and len(labels := _as_list(variables["labels"], "labels")):
+    labels = _as_list(variables.get("labels", np.empty((0, 0))), "labels")
+    if len(labels):
         owners, ids = pd.factorize(bags)
         ascending = ids.dtype != object and (np.diff(ids) > 0).all()
         if len(labels) != len(bags) and not (len(labels) == len(ids) and ascending):
@@ -84,7 +86,8 @@ def _andrews(variables: dict[str, Any], request: Request) -> Rows:
 # %% ../../../nbs/data/files/15_matlab.ipynb #b612ae48
 def _prtools_labels(dataset: dict[str, Any]) -> Array:
     names: Any = dataset.get("lablist")
-    positions, current = dataset["nlab"], 0
+    positions = dataset["nlab"]
+    current = 0
     if _is_cell(names) and min(names.shape) > 1:
         chosen = _as_list(names[-1, 1], "the current label list").tolist()
         current = chosen[0] - 1 if len(chosen) == 1 and isinstance(chosen[0], int) else -1
@@ -107,7 +110,8 @@ def _prtools_bags(ident: Any) -> Any:
 
 # %% ../../../nbs/data/files/15_matlab.ipynb #83d84094
 def _prtools(dataset: dict[str, Any], request: Request) -> Rows:
-    features, labels = dataset["data"], _prtools_labels(dataset)
+    features = dataset["data"]
+    labels = _prtools_labels(dataset)
     bags = _as_list(_prtools_bags(dataset.get("ident")), "ident.milbag")
     if not _is_matrix(features) or not features.shape[0] == len(bags) == len(labels):
         raise FileError("data, nlab and ident.milbag must each have one row per instance.")
@@ -188,8 +192,9 @@ def _cell_array(cells: Array, request: Request) -> Rows:
 def read_matlab(data: bytes, request: Request) -> tuple[Rows, str]:
     """The instances in a MAT-file, and the name of its layout."""
     variables = read_variables(data)
-    if len(variables) == 1 and isinstance(inner := next(iter(variables.values())), dict):
-        variables = variables if "nlab" in inner else inner
+    inner = next(iter(variables.values()), None)
+    if len(variables) == 1 and isinstance(inner, dict) and "nlab" not in inner:
+        variables = inner
     if {"features", "bag_ids"} <= variables.keys():
         return _andrews(variables, request), "MATLAB (Andrews)"
     sets: dict[str, Any] = {

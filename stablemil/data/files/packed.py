@@ -23,7 +23,8 @@ from .source import MAX_FEATURES, check_limit
 from .writing import atomic
 
 # %% ../../../nbs/data/files/17_packed.ipynb #dbc22225
-MANIFEST, VERSION = "bags.json", 1
+MANIFEST = "bags.json"
+VERSION = 1
 _DETAILS = ("patients", "sites", "instance_ids", "instance_labels", "coords", "feature_names")
 
 
@@ -51,7 +52,7 @@ def write_packed(path: Path, bags: Bags, y: Array | None) -> None:
     """Write bags and their labels as an `.npz` file."""
     arrays, lists = _members(bags, y)
     shape = (bags.n_instances, *bags.instance_shape)
-    names = [*arrays, *["instances"] * (not bags.is_sparse)]
+    names = list(arrays) if bags.is_sparse else [*arrays, "instances"]
     manifest = {"version": VERSION, "shape": shape, "arrays": names, "lists": lists}
     with (
         atomic(path) as temporary,

@@ -67,7 +67,8 @@ def _binary_table(data: bytes, request: Request, for_labels: bool = False) -> Ta
 # %% ../../../nbs/data/files/18_reading.ipynb #759b175d
 def _from_table(table: Table, request: Request, names_file: str | None = None) -> tuple[Rows, str]:
     if table.has_header:
-        roles, layout = header_roles(table, request), f"long table ({table.kind})"
+        roles = header_roles(table, request)
+        layout = f"long table ({table.kind})"
         table = without_totals(table, roles, request)
     else:
         roles, name = positional_roles(table, request, names_file)
@@ -172,9 +173,11 @@ def _finished(found: Found, request: Request) -> tuple[Bags, Array | None]:
         if request.drop_incomplete and pd.isna(found.per_bag[role]).any():
             del found.per_bag[role]
             request.notes.append(f"Some bags have no {role}, so none is shown.")
-    bags, y = found.bags, found.per_bag.get("label")
+    bags = found.bags
+    y = found.per_bag.get("label")
     kept = np.arange(len(bags))
-    if y is not None and request.skip_missing and 0 < (missing := pd.isna(y)).sum() < len(y):
+    if y is not None and request.skip_missing and 0 < pd.isna(y).sum() < len(y):
+        missing = pd.isna(y)
         request.skip(
             f"Skipped {count(missing.sum(), 'bag')} with no label: {some(bags.ids[missing])}."
         )

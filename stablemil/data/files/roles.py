@@ -32,7 +32,8 @@ MAX_CLASSES = 20  # where the label has to be recognised by its values
 
 def is_words(table: Table, position: int) -> bool:
     """Whether a column holds text that is not numbers."""
-    return is_text(cells := table.cells(position)) and content(cells) == "words"
+    cells = table.cells(position)
+    return is_text(cells) and content(cells) == "words"
 
 
 def has_fractions(table: Table, position: int) -> bool:
@@ -100,17 +101,15 @@ def _bag(table: Table, roles: Roles) -> int:
 def _label_roles(table: Table, roles: Roles, bags: Array, request: Request) -> Roles:
     ranks = candidates(table, roles, "label")
     steady = {p: agreement(bags, table.codes(p)) for p in ranks}
-    if (
-        any(key(table.names[p]) == "x" for p in range(len(table.names)))
-        or "label" in roles.values()
-    ):
+    if "x" in map(key, table.names) or "label" in roles.values():
         ranks = {p: r for p, r in ranks.items() if key(table.names[p]) != "y"}
     few = [p for p in ranks if table.codes(p).max() < MAX_CLASSES and not has_fractions(table, p)]
     fitting = [p for p in ranks if ranks[p] < 3 or (p in few and steady[p] >= 0.5)]
     found: Roles = {}
     if fitting and "label" not in roles.values():
-        found[first := fitting[0]] = "label"
-        for other in fitting[1:]:
+        first, *others = fitting
+        found[first] = "label"
+        for other in others:
             same = np.array_equal(table.codes(first), table.codes(other))
             if ranks[other] == ranks[first] and not same and request.labels is None:
                 raise ask(table, [first, other], "label")
@@ -250,10 +249,8 @@ def header_roles(table: Table, request: Request) -> Roles:
 # %% ../../../nbs/data/files/09_roles.ipynb #f64234a7
 def without_totals(table: Table, roles: Roles, request: Request) -> Table:
     """The table without its last row, if that says 'Total' or the like and has no label."""
-    last, columns = (
-        len(table) - 1,
-        {role: table.cells(p) for p, role in roles.items() if role in ROLES},
-    )
+    last = len(table) - 1
+    columns = {role: table.cells(p) for p, role in roles.items() if role in ROLES}
     cells = {role: str(column[last].as_py() or "").strip() for role, column in columns.items()}
     word = next((cell for cell in cells.values() if _TOTALS.fullmatch(cell)), None)
     labelled = cells.get("label") not in (None, "", word) and word == cells["bag"]

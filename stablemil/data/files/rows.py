@@ -51,15 +51,14 @@ def compact(matrix: Any) -> Any:
     if not sparse.issparse(matrix):
         return matrix
     n, width = matrix.shape
-    return (
-        sparse.csr_array(matrix) if width > 100 and 4 * matrix.nnz < n * width else matrix.toarray()
-    )
+    is_thin = width > 100 and 4 * matrix.nnz < n * width
+    return sparse.csr_array(matrix) if is_thin else matrix.toarray()
 
 # %% ../../../nbs/data/files/04_rows.ipynb #92cae7be
 def skip_empty(names: list[Any], request: Request, first: str | None = None) -> None:
     """Refuse these empty bags, or note that they are skipped. `first` locates the first."""
     if names and not request.skip_empty:
-        others = f", like {some(names[1:], 3)}" if names[1:] else ""
+        others = f", like {some(names[1:], 3)}" if len(names) > 1 else ""
         raise FileError(
             f"{first or f'Bag {quoted(names[0])}'} is empty{others}. "
             f"To leave out empty bags, pass {option('skip_empty')}."
@@ -85,7 +84,8 @@ def _check_numbers(rows: Rows, blank: Array) -> None:
         finite = np.isfinite(rows.features)
         finite[blank] = True
         faults = [] if finite.all() else [divmod(int(finite.argmin()), finite.shape[1])]
-    for row, column in faults[:1]:
+    if len(faults):
+        row, column = faults[0]
         name = rows.feature_names[column] if rows.feature_names else None
         written = rows.cell(row, column) if rows.cell else None
         value = "NaN" if np.isnan(rows.features[row, column]) else "infinity"
@@ -104,15 +104,18 @@ def _per_bag(rows: Rows, role: str, owners: Array, n_bags: int) -> Array:
     given = np.flatnonzero(codes >= 0)
     first = np.full(n_bags, len(values))
     np.minimum.at(first, owners[given], given)
-    for row in given[codes[given] != codes[first[owners[given]]]][:1]:
-        other, name = first[owners[row]], rows.sources.get(role, role)
+    differing = given[codes[given] != codes[first[owners[given]]]]
+    if len(differing):
+        row = differing[0]
+        other = first[owners[row]]
+        name = rows.sources.get(role, role)
         meant = "instance_label" if role == "label" else "feature"
+        order = f" For another order of columns, see {option('layout', 'label-last')}."
         raise FileError(
             f"Bag {quoted(rows.details['bag'][row])} has two {role}s: {quoted(values[other])} "
             f"({rows.place(other)}) and {quoted(values[row])} ({rows.place(row)}). If column "
             f"{quoted(name)} describes instances, pass {role_option(meant, name)}."
-            + f" For another order of columns, see {option('layout', 'label-last')}."
-            * (not rows.named)
+            + ("" if rows.named else order)
         )
     has_value = first < len(values)
     return pick(values[first[has_value]], np.where(has_value, has_value.cumsum() - 1, -1))
@@ -120,7 +123,8 @@ def _per_bag(rows: Rows, role: str, owners: Array, n_bags: int) -> Array:
 # %% ../../../nbs/data/files/04_rows.ipynb #943e0206
 def with_presence_labels(rows: Rows, request: Request) -> Rows:
     """The rows with bag labels that follow from their instance labels, if these are binary."""
-    marks, owners = rows.details["instance_label"], pd.factorize(rows.details["bag"])[0]
+    marks = rows.details["instance_label"]
+    owners = pd.factorize(rows.details["bag"])[0]
     for pair in ((0, 1), (-1, 1), ("negative", "positive")):
         if set(marks.tolist()) <= set(pair):
             positive = marks == pair[1]

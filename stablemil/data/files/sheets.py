@@ -50,12 +50,12 @@ def _id_column(table: Table, roles: Roles, match: Match) -> int:
         p for p, name in enumerate(table.names) if p not in roles and rank(name, "ignore") is None
     ]
     free = [p for p in free if rank(table.names[p], "label") is None][:20]
-    unnamed = [p for p, name in enumerate(table.names[:1]) if not name and not free[1:]]
+    unnamed = [0] if table.names and not table.names[0] and len(free) < 2 else []
     for positions in (named, free[:1] if named else free, unnamed):
         hits = {p: len({match(cell) for cell in table.values(p)} - {None}) for p in positions}
         if any(hits.values()):
             return max(hits, key=hits.__getitem__)
-    return [*named, *free, 0][0]
+    return next(iter(named or free), 0)
 
 
 def _with_header_as_row(table: Table) -> Table:
@@ -99,7 +99,9 @@ def _first_rows(table: Table, ids: Array, keys: list[Any], details: dict[str, Ar
     firsts = np.unique(codes, return_index=True)[1]
     for role, values in details.items():
         own = pd.factorize(values)[0]
-        for row in np.flatnonzero((own != own[firsts[codes]]) & ~pd.isna(ids))[:1]:
+        differs = (own != own[firsts[codes]]) & ~pd.isna(ids)
+        if differs.any():
+            row = int(differs.argmax())
             first = firsts[codes[row]]
             raise FileError(
                 f"Bag {quoted(ids[row])} has two {role}s: {quoted(values[first])} "

@@ -55,7 +55,8 @@ def _unpacked(data: bytes) -> bytes:
     opener = next((_OPENERS[magic] for magic in _OPENERS if data.startswith(magic)), None)
     if opener is None:
         return data
-    with damaged("a compressed file"), opener(packed := io.BytesIO(data)) as stream:
+    packed = io.BytesIO(data)
+    with damaged("a compressed file"), opener(packed) as stream:
         size = 0
         while block := stream.read(2**22):
             size += len(block)

@@ -37,26 +37,30 @@ def _lines(text: bytes) -> tuple[list[int], list[list[str]], Any]:
     numbers, heads, rests = [], [], []
     for number, line in enumerate(io.BytesIO(text), start=1):
         if parts := line.partition(b"#")[0].decode().split(maxsplit=1):
-            if len(ids := parts[0].split(":")) != 3:
+            ids = parts[0].split(":")
+            if len(ids) != 3:
                 raise FileError(
                     f"Line {number} starts with {quoted(parts[0])}, not with instance:bag:label."
                 )
             numbers.append(number)
             heads.append(ids)
-            rests.append(parts[1].strip() if parts[1:] else None)
+            rests.append(parts[1].strip() if len(parts) > 1 else None)
     return numbers, heads, pc.utf8_split_whitespace(pa.array(rests, pa.large_string()))
 
 # %% ../../../nbs/data/files/13_svmlight.ipynb #44c0573a
 def _matrix(pairs: Any, where: Callable[[int], str], request: Request) -> Any:
-    rows, tokens = np.asarray(pc.list_parent_indices(pairs)), pc.list_flatten(pairs)
+    rows = np.asarray(pc.list_parent_indices(pairs))
+    tokens = pc.list_flatten(pairs)
     parts = pc.extract_regex(tokens, r"^(?P<index>[0-9]+):(?P<value>[^:]+)$")
-    for bad in np.flatnonzero(np.asarray(pc.is_null(parts)))[:1]:
+    if parts.null_count:
+        bad = np.argmax(np.asarray(pc.is_null(parts)))
         raise FileError(f"{where(rows[bad])} has {quoted(tokens[bad].as_py())}, not index:value.")
     indices = np.asarray(pc.cast(parts.field("index"), pa.float64()))
     first = int(indices.min(initial=1))
     width = request.n_features or indices.max(initial=0) + 1 - first
-    for bad in np.flatnonzero(indices - first >= min(width, MAX_FEATURES))[:1]:
-        limit = min(width, MAX_FEATURES)
+    limit = min(width, MAX_FEATURES)
+    if (indices - first >= limit).any():
+        bad = np.argmax(indices - first >= limit)
         raise FileError(
             f"{where(rows[bad])} has {quoted(tokens[bad].as_py())}, "
             f"but the limit is {count(int(limit), 'feature')}."
@@ -65,12 +69,13 @@ def _matrix(pairs: Any, where: Callable[[int], str], request: Request) -> Any:
     values = written_numbers(parts.field("value"), ".") if values is None else values
     columns = indices.astype(np.int64) - first
     places = np.sort(rows * MAX_FEATURES + columns)
-    for place in places[1:][np.diff(places) == 0][:1]:
-        row, column = divmod(place, MAX_FEATURES)
+    repeated = places[1:][np.diff(places) == 0]
+    if len(repeated):
+        row, column = divmod(repeated[0], MAX_FEATURES)
         raise FileError(f"{where(row)} lists the index {column + first} twice.")
     request.notes.append(
         f"{count(int(width), 'feature')}, with indices from {first}. "
-        + (f"For more, pass {option('n_features', int(width) + 1)}." * (not request.n_features))
+        + ("" if request.n_features else f"For more, pass {option('n_features', int(width) + 1)}.")
     )
     return compact(sparse.csr_array((values, (rows, columns)), shape=(len(pairs), int(width))))
 

@@ -102,7 +102,8 @@ def given_roles(table: Table, request: Request, strict: bool = True) -> Roles:
                 known = f"It has no header, so give a number from 1 to {len(table.names)}."
             raise FileError(f"It has no column {quoted(name)}. {known}")
     for role in set(roles.values()) - {"feature", "ignore"}:
-        if len(twins := [table.names[p] for p in roles if roles[p] == role]) > 1:
+        twins = [table.names[p] for p in roles if roles[p] == role]
+        if len(twins) > 1:
             raise FileError(f"Only one column can be the {role}, not {some(twins)}.")
     return roles
 
@@ -155,7 +156,8 @@ def _indicators(table: Table, position: int, bags: Array) -> tuple[Any, list[str
     name, categories = table.names[position], table.categories[position]
     cells = table.values(position)
     codes = pd.Index(categories, dtype=object).get_indexer(cells)
-    for row in np.flatnonzero(codes < 0)[:1]:
+    if (codes < 0).any():
+        row = int(np.argmax(codes < 0))
         raise FileError(
             f"Bag {quoted(bags[row])} ({table.place(row)}) has {quoted(cells[row] or '?')} in "
             f"column {quoted(name)}, whose declared values are {some(categories)}."
@@ -201,8 +203,8 @@ def note_roles(table: Table, roles: Roles, request: Request, of: str = "") -> No
 # %% ../../../nbs/data/files/06_tables.ipynb #59886bad
 def _check_features(table: Table, roles: Roles, used: list[int], request: Request) -> None:
     unused = sorted({p for p in range(len(table.names)) if p not in roles} - set(used))
-    for position in sorted({p for p in roles if roles[p] in ("feature", "x", "y")} - set(used)):
-        raise FileError(f"Column {quoted(table.names[position])} holds no numbers.")
+    if wordy := {p for p in roles if roles[p] in ("feature", "x", "y")} - set(used):
+        raise FileError(f"Column {quoted(table.names[min(wordy)])} holds no numbers.")
     if unused:
         names = some([table.names[position] for position in unused], 12)
         request.skip(f"Left out {count(len(unused), 'column')} without numbers: {names}.")
@@ -226,7 +228,8 @@ def _coordinate(table: Table, position: int, numbers: Any) -> Array:
     """Coordinates may be missing, but not garbled."""
     values = numbers.toarray().ravel() if sparse.issparse(numbers) else numbers
     for row in np.flatnonzero(np.isnan(values)).tolist():
-        if (cell := _written(table, position, row) or "").lower() not in MISSING:
+        cell = _written(table, position, row) or ""
+        if cell.lower() not in MISSING:
             name = quoted(table.names[position])
             raise FileError(f"{quoted(cell)} ({table.place(row)}, column {name}) is not a number.")
     return values

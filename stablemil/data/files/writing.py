@@ -70,7 +70,8 @@ def from_text(cell: str) -> str:
 
 # %% ../../../nbs/data/files/00_writing.ipynb #8ab6ceef
 def _write_part(frame: pd.DataFrame, file: IO[str], sep: str, header: bool) -> None:
-    safe, texts = frame.rename(columns=as_text), set(map(str, frame.columns))
+    safe = frame.rename(columns=as_text)
+    texts = set(map(str, frame.columns))
     for position, dtype in enumerate(safe.dtypes):
         if dtype.kind == "O":
             column = safe.iloc[:, position].astype(object)
