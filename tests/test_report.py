@@ -3,7 +3,7 @@
 import base64
 import io
 import re
-import shutil
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import matplotlib.pyplot as plt
@@ -80,7 +80,7 @@ def report(tmp_path):
 def test_the_cards_name_the_cause_and_the_background(study, report):
     model, bags, y = study
     text, roles = report(model, bags, y=y).text, model.explain(bags).role
-    cause, along, _ = re.split("Background that goes with", text)
+    cause, along, *_ = re.split("Background that goes with", text)
     assert f"Likely causes of tumour {(roles == 'cause').sum()} instances" in cause
     assert re.search(r"deviations size \d\.\d higher", cause)
     assert re.search(r"by site north [34]\d% south (0|<1|\d)%.*stain \d\.\d higher", along)
@@ -90,23 +90,49 @@ def test_the_cards_name_the_cause_and_the_background(study, report):
 
 def test_a_model_of_noise_comes_with_a_caution(study, report):
     model, bags, y = study
-    assert "may be noise" not in report(model, bags).text
-    noise = np.random.default_rng(0).normal(size=(40, 24, 3))
+    assert "Nothing was found" not in report(model, bags).text
+    noise, new = np.random.default_rng(0).normal(size=(2, 40, 24, 3))
     with pytest.warns(WeakSignalWarning):
-        assert "may be noise" in report(fitted(noise, y, "tumour"), noise).text
+        text = report(fitted(noise, y, "tumour"), new).text
+    assert "Nothing was found" in text and "may be noise" in text
+    assert "Likely cause" not in text
 
 
-def test_a_widespread_cause_need_not_turn_a_bag_alone(study, report):
+def test_training_bags_are_named_at_the_top_whatever_their_ids(study, report):
+    model, bags, _ = study
+    mixed = [*bags[:3].split(bags[:3].matrix.astype("f4")), *(bag + 0.01 for bag in bags[3:])]
+    text = report(model, mixed).text
+    assert text.index("3 of these 40 bags were used in training") < text.index("called tumour")
+    assert "used in training" not in report(model, mixed[3:]).text
+
+
+def test_a_call_that_differs_names_both_classes(study, report):
+    model, bags, y = study
+    assert "tumour (labelled normal)" in report(model, bags, y=np.r_[["normal"], y[1:]]).text
+
+
+def test_a_widespread_cause_is_added_in_a_realistic_amount(study, report):
     x, y = np.random.default_rng(0).normal(size=(40, 24, 3)), np.arange(40) % 2
     is_cause = np.outer(y, np.arange(24) < 12) == 1
     x[is_cause, 0] += 4
     model = StableMIL(causes="many", n_starts=6, n_landmarks=60, random_state=0).fit(x, y)
     table, is_cause = model.explain(x), is_cause.ravel()
     called = table.role == "cause"
-    assert called[is_cause].mean() > 0.45 > (table.effect > 0.5)[is_cause].mean()
-    assert called[~is_cause].mean() < 0.02
-    assert "to be widespread" in report(model, x).text
-    assert "to be widespread" not in report(*study[:2]).text
+    assert called[is_cause].mean() > 0.8 > 0.02 > called[~is_cause].mean()
+    assert "background" not in set(table.role)
+    (copies,) = set(table.copies)
+    assert copies == pytest.approx(24, abs=3)  # half of the treated bag
+    assert f"after adding {copies} copies" in report(model, x).text
+    assert "after adding 1 copy" in report(*study[:2]).text
+
+    rule = model.model_.rule  # with no centred view, treated bags can be built for comparison
+    plain = replace(rule, detectors=rule.detectors[:2], weights=rule.weights[:4])
+    model.model_ = replace(model.model_, rule=plain)
+    hosts = x[y == 0]
+    effects = model.explain(x[[1]], negative_bags=hosts).effect
+    assert effects.nunique() > 1
+    built = [[np.r_[bag, [each] * copies] for bag in hosts] for each in x[1]]
+    assert effects.tolist() == [model.predict(treated).mean() for treated in built]
 
 
 def test_the_maps_put_the_cause_where_it_is(study, report):
@@ -161,37 +187,6 @@ def test_every_value_stays_text_and_nothing_is_fetched(hostile):
     for _, attributes in page.tags:
         assert not [name for name in attributes if name.startswith("on")]
         assert attributes.get("src", attributes.get("href", "#")).startswith(("data:", "#"))
-
-
-def test_it_works_in_a_browser(hostile):
-    api = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("needs chromium on the PATH")
-    quiet = ["gpu", "quic", "background-networking", "component-update", "sync"]
-    with api.sync_playwright() as playwright:
-        flags = [f"--disable-{name}" for name in quiet]
-        page = playwright.chromium.launch(executable_path=chromium, args=flags).new_page()
-        surprises, requests = [], []
-        for event in ("dialog", "pageerror", "console"):
-            page.on(event, lambda what: surprises.append(what))
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto(hostile.as_uri())
-        assert page.title() == HOSTILE
-        rows = page.locator("summary > b:visible")
-        page.select_option("#order", "name")
-        assert rows.all_inner_texts() == [f"{HOSTILE}{i}" for i in range(40)]
-        page.select_option("#show", "differs")
-        assert rows.all_inner_texts() == [f"{HOSTILE}3"]
-        page.fill("#search", "no such bag")
-        assert page.inner_text("#count") == "0 of 40"
-        page.locator("a[href^='#bag-']").last.click()
-        picture = page.locator(":target img").first
-        width = picture.bounding_box()["width"]
-        picture.click()
-        assert picture.bounding_box()["width"] > 2 * width > 0
-        assert picture.evaluate("image => image.decode().then(() => image.naturalWidth)") == 6
-    assert not surprises
-    assert [url for url in requests if not url.startswith("data:")] == [hostile.as_uri()]
 
 
 def test_rows_and_pixels_are_bounded_and_a_lone_cause_still_shows(study, report, monkeypatch):

@@ -46,6 +46,6 @@ def test_wide_sparse_bags_stay_sparse(model, monkeypatch):
     made, toarray = [0], sparse.csr_array.toarray
     spy = lambda x: made.append(np.prod(x.shape)) or toarray(x)  # noqa: E731
     monkeypatch.setattr(sparse.csr_array, "toarray", spy)
-    monkeypatch.setattr("stablemil.core.estimator.warn_of_leaks", lambda *_: None)
+    monkeypatch.setattr("stablemil.core.estimator.find_cautions", lambda *_: [])
     assert model.fit(bags, y).score(bags, y) == 1
     assert max(made) < 40 * 100_000 / 4

@@ -88,7 +88,7 @@ def unfamiliar(bags: Bags, model: Any) -> Array:
     if limits is None:  # an earlier release kept only the ranges
         limits = [0, 0, 0], [np.inf, np.inf, 5.5]
     traits = bag_traits(bags, usual)
-    return ((traits < limits[0]) | (traits > limits[1])).any(axis=1)
+    return np.asarray(((traits < limits[0]) | (traits > limits[1])).any(axis=1))
 
 # %% ../../nbs/core/16_ranges.ipynb #3eb24790
 def feature_name(bags: Bags, column: int) -> str:

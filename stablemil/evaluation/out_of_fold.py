@@ -398,10 +398,7 @@ def fit_for_sensitivity(
     it. The other parameters are those of `cross_val_explain`.
     """
     found = cross_val_explain(method, bags, y, groups, sites, random_state, sensitivity=sensitivity)
-    sites = found.predictions.get("site")
-    study = check_study(
-        {"": method}, bags, y, groups, None if sites is None else sites.to_numpy(), None
-    )
+    study = check_study({"": method}, bags, y, groups, found._layout.sites, None)
     told = clone(method)
     layers(told)[-1].set_params(pos_label=causal_labels(found.models[0])[0])
     seed = fold_plan(study, 2, 1, random_state)[0][2]

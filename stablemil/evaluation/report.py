@@ -99,7 +99,7 @@ def _thumbnails(bags: Bags, instances: list[Instance]) -> dict[int, str]:
 # %% ../../nbs/evaluation/06_report.ipynb #6f29e1c9
 def _plot(draw: Callable[[Figure], Any], width: float, height: float) -> str:
     buffer = io.BytesIO()
-    fonts = {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9}
+    fonts: Any = {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9}
     with rc_context(fonts), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")
         figure = Figure((width, height), dpi=160, layout="constrained")
