@@ -1,4 +1,4 @@
-"""How often does `cross_val_explain` find something where the label has nothing to do with the bags?
+"""How often does `cross_val_explain` find something where the label is unrelated to the bags?
 
 python benchmarks/null_cohorts.py [METHOD ...]
 """

@@ -2570,6 +2570,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                  'stablemil/stable/scanning.py'),
                                            'stablemil.stable.scanning.favourites': ( 'stable/scanning.html#favourites',
                                                                                      'stablemil/stable/scanning.py'),
+                                           'stablemil.stable.scanning.held_out_scores': ( 'stable/scanning.html#held_out_scores',
+                                                                                          'stablemil/stable/scanning.py'),
                                            'stablemil.stable.scanning.mean_scorer': ( 'stable/scanning.html#mean_scorer',
                                                                                       'stablemil/stable/scanning.py'),
                                            'stablemil.stable.scanning.one_by_one': ( 'stable/scanning.html#one_by_one',

@@ -1,5 +1,6 @@
 """The report in a real browser: with hostile text, three classes, 2,000 bags, and on a phone."""
 
+import re
 import shutil
 
 import numpy as np
@@ -30,17 +31,20 @@ def visit(browser):
     surprises, requests = [], []
     for event in ("dialog", "pageerror", "console"):
         page.on(event, lambda what: surprises.append(what))
-    page.on("request", lambda request: requests.append(request.url))
+    page.route(
+        re.compile("^(?!data:)"),
+        lambda route: (requests.append(route.request.url), route.continue_()),
+    )
 
-    def open_page(path, width=1200):
-        page.set_viewport_size({"width": width, "height": 800})
+    def open_page(path):
+        page.set_viewport_size({"width": 1200, "height": 800})
         page.goto(path.as_uri())
         return page
 
     yield open_page
     page.close()
     assert not surprises
-    assert len({url.partition("#")[0] for url in requests if not url.startswith("data:")}) == 1
+    assert len({url.partition("#")[0] for url in requests}) <= 1  # the page itself
 
 
 @pytest.fixture(scope="module")
@@ -65,11 +69,6 @@ def many_bags(browser, tmp_path_factory):
     return path
 
 
-@pytest.fixture(params=["three_classes", "many_bags"])
-def report(request):
-    return request.getfixturevalue(request.param)
-
-
 def test_searching_sorting_and_enlarging_work_with_hostile_text(visit, hostile):  # noqa: F811
     page = visit(hostile)
     assert page.title() == HOSTILE
@@ -88,8 +87,7 @@ def test_searching_sorting_and_enlarging_work_with_hostile_text(visit, hostile):
     assert picture.evaluate("image => image.decode().then(() => image.naturalWidth)") == 6
 
 
-def test_each_cards_example_opens_on_that_very_instance(visit, report):
-    page = visit(report)
+def check_that_each_cards_example_opens_on_that_very_instance(page):
     cards = page.locator(".group").all()
     assert any("Background" in card.inner_text() for card in cards)
     for card in cards:
@@ -106,8 +104,8 @@ def test_each_cards_example_opens_on_that_very_instance(visit, report):
     )
 
 
-def test_on_a_phone_the_role_is_on_the_screen(visit, report):
-    page = visit(report, width=360)
+def check_that_on_a_phone_the_role_is_on_the_screen(page):
+    page.set_viewport_size({"width": 360, "height": 800})
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
     for cell in page.locator("details[open] tr").nth(1).locator("td:visible").all():
         box = cell.bounding_box()
@@ -115,9 +113,7 @@ def test_on_a_phone_the_role_is_on_the_screen(visit, report):
     assert page.locator("td.role").first.is_visible()
 
 
-def test_after_back_the_list_agrees_with_the_filters(visit, report):
-    page = visit(report)
-
+def check_that_after_back_the_list_agrees_with_the_filters(page):
     def agrees(count):
         page.wait_for_timeout(300)
         assert page.input_value("#show") == "c0"
@@ -134,6 +130,14 @@ def test_after_back_the_list_agrees_with_the_filters(visit, report):
     page.wait_for_timeout(300)
     wanted = page.locator(f"#list > [data-tags~={page.input_value('#show')}]").count()
     assert page.locator("#list > :not([hidden])").count() == wanted
+
+
+@pytest.mark.parametrize("report", ["three_classes", "many_bags"])
+def test_a_reader_can_find_their_way(visit, report, request):
+    page = visit(request.getfixturevalue(report))  # once, as 2,000 bags take a while to open
+    check_that_each_cards_example_opens_on_that_very_instance(page)
+    check_that_on_a_phone_the_role_is_on_the_screen(page)
+    check_that_after_back_the_list_agrees_with_the_filters(page)
 
 
 def test_ring_numbers_are_dark_on_white(visit, three_classes):

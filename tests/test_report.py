@@ -161,7 +161,7 @@ def test_one_class_s_cause_is_no_background_of_another(report):
     model = fitted(bags, y, ["tumour", "cyst"])
     text = report(model, bags, y=y).text
     for name, feature in [("cyst", "shape"), ("tumour", "size")]:
-        assert re.search(rf"causes of {name} .*?deviations (\w+)", text)[1] == feature
+        assert re.search(rf"Likely causes of {name} \d.*?deviations (\w+)", text)[1] == feature
     (part,) = findings.explain_in_parts(model, bags)
     kinds = findings.kinds_of(part, None)
     assert set(kinds[0, kinds[1] == findings.CAUSE]) == {findings.UNRELATED}

@@ -88,7 +88,9 @@ def unfamiliar(bags: Bags, model: Any) -> Array:
     if limits is None:  # an earlier release kept only the ranges
         limits = [0, 0, 0], [np.inf, np.inf, 5.5]
     traits = bag_traits(bags, usual)
-    return np.asarray(((traits < limits[0]) | (traits > limits[1])).any(axis=1))
+    is_high, is_low = traits > limits[1], traits < limits[0]
+    has_median = bags.sizes >= 3  # in a smaller bag, one odd value may be a cause
+    return is_high[:, :2].any(axis=1) | (has_median & (is_high | is_low).any(axis=1))
 
 # %% ../../nbs/core/16_ranges.ipynb #3eb24790
 def feature_name(bags: Bags, column: int) -> str:

@@ -347,7 +347,7 @@ def cross_val_explain(
     # 2. Test whether those calls have anything to do with the labels.
     def test_of(chosen: list[int]) -> float:
         members = labels[:, None] == chosen
-        return p_value(members, chances[:, chosen], folds, layout.sites, layout.patients)
+        return p_value(members, chances[:, chosen], layout.sites, layout.patients)
 
     p = test_of(columns)
     own = zip(causal, columns, strict=True)

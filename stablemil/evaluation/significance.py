@@ -29,12 +29,9 @@ FOLD_DEPENDENCE = 2.5  # the variance of z under the null is at most about this
 SIGNIFICANT = 0.05
 
 
-def p_value(
-    members: Array, scores: Array, folds: Array, sites: Array | None, patients: Array | None
-) -> float:
+def p_value(members: Array, scores: Array, sites: Array | None, patients: Array | None) -> float:
     """The chance that out-of-fold `scores` agree this well with labels unrelated to bags."""
-    site_codes = 0 if sites is None else pd.factorize(sites, use_na_sentinel=False)[0]
-    strata = folds + (folds.max() + 1) * site_codes
-    patients = np.arange(len(folds)) if patients is None else pd.factorize(patients)[0]
+    strata = np.zeros(len(scores)) if sites is None else pd.factorize(sites)[0]
+    patients = np.arange(len(scores)) if patients is None else pd.factorize(patients)[0]
     z = stratified_z(members, scores, strata, patients)
     return float(norm.sf(z / np.sqrt(FOLD_DEPENDENCE)))

@@ -423,7 +423,8 @@ how its features were made.
 {% if causal %}
 <dt>Effect<dd>The share of negative training {{ wholes }} that the model calls positive, before and
 after this {{ part }} is added to them. Where the share of a kind decides, enough copies are
-added to match a typical positive {{ whole }}. The interval is approximate, and covers the choice of those
+added to match a typical positive {{ whole }}.
+The interval is approximate, and covers the choice of those
 {{ wholes }}, not errors of the model.
 <dt>Likely cause<dd>It turns more than half of the {{ wholes }} that were called negative, or is one
 of two kinds that are needed together. This is

@@ -22,10 +22,10 @@ from .evidence import cause_share
 from .folds import Cohort, within_sites
 from .kinds import fit_kinds
 from .large import hunt
-from .model import Background, Model, Rule, score_instances
+from .model import Background, Model, Rule, unpooled
 from .pooling import Summary
 from .projection import project_rows
-from .scanning import Detector
+from .scanning import Detector, held_out_scores
 from .screening import WorkingSet, bags_that_fit, random_sample
 from .search import bag_propensity, finish, search
 from .settings import CLEAR_GAIN, GOOD_ENOUGH, Settings
@@ -91,7 +91,8 @@ def _scores_on(basis: Basis, witness: Detector, sample: WorkingSet, device: str)
 
 def _share(rule: Rule, cohort: Cohort, budget: int, device: str) -> float:
     bags = thinned(cohort.bags, budget)
-    return cause_share(score_instances(rule, bags, device), bags, cohort.positive)
+    f = held_out_scores(rule.detectors, device, bags, cohort.fold)
+    return cause_share(unpooled(rule, f), bags, cohort.positive)
 
 
 def _verdict(rest: Rest, best: Candidate, refuted: bool, cohort: Cohort) -> Background:
