@@ -65,7 +65,9 @@ def many_bags(browser, tmp_path_factory):
     x = np.tile(bags.matrix, (50, 1)).reshape(2000, 24, 3) + 0.01
     labels = np.tile(y, 50)
     labels[[0, 500]] = "normal"
-    write_report(model, Bags(x, coords=np.tile(GRID, (2000, 1))), path, y=labels)
+    coords = np.tile(GRID, (2000, 1)).astype(float)
+    coords[200 * 24 :] = np.nan  # a driven browser takes seconds for each thousand pictures
+    write_report(model, Bags(x, coords=coords), path, y=labels)
     return path
 
 

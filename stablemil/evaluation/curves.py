@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.ticker import PercentFormatter
 from sklearn.calibration import calibration_curve
 from sklearn.metrics import precision_recall_curve, roc_curve
 
@@ -73,10 +72,17 @@ def draw_shares(ax: Axes, shares: Array, classes: Array, sites: Array | None) ->
         for k in range(len(names))
     ]
     medians = pd.Series(shares).groupby(middles).median()
-    ax.vlines(medians, medians.index - height / 2, medians.index + height / 2, "k", zorder=3)
+    ax.vlines(
+        medians,
+        medians.index - height / 2,
+        medians.index + height / 2,
+        "0.3",
+        linewidth=1,
+        zorder=1,
+    )
     ax.set_yticks(range(len(row_names)), [_plain(name)[:24] for name in row_names])
     ax.set(xlabel="share of the bag's instances that are causes", ylim=(len(row_names) - 0.5, -0.5))
-    ax.xaxis.set_major_formatter(PercentFormatter(1))
+    ax.xaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
     ax.spines[["top", "right"]].set_visible(False)
     ax.legend(dots, map(_plain, names), frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
 

@@ -37,7 +37,7 @@ from stablemil.core.validation import (
 from ..core.wrappers import causal_labels, layers, outline, steps_and_core, subset
 from ..data.bags import Bags
 from ..data.stacking import Array
-from .calls import Calls, call_bags
+from .calls import Calls, call_bags, description
 from .clinical import check_sensitivity, metrics_table, threshold_for
 from .curves import draw_curves, draw_shares, shares_height
 from stablemil.evaluation.findings import (
@@ -60,7 +60,7 @@ from stablemil.evaluation.protocols import (
 )
 from .report import Test, write_page
 from .significance import SIGNIFICANT, p_value
-from .wording import describe_causes, verdict
+from .wording import describe_cause, verdict
 from ..stable.evidence import whereabouts
 
 # %% ../../nbs/evaluation/13_out_of_fold.ipynb #4557790c
@@ -100,12 +100,10 @@ def _predict(models: list[Any], folds: Array, bags: Any) -> tuple[Array, Array]:
     return chances, is_odd
 
 
-def _describe(models: list[Any]) -> str:
-    cores = [layers(model)[-1] for model in models]
-    if not hasattr(cores[0], "describe"):
-        return ""
-    ((text, count),) = Counter(core.describe() for core in cores).most_common(1)
-    return f"The models of {count} of the {len(models)} folds say: {text}"
+def _describe(models: list[Any], name: Any) -> str:
+    texts = Counter(description(layers(model)[-1], name) for model in models)
+    ((text, count),) = texts.most_common(1)
+    return text if len(texts) == 1 else f"In {count} of the {len(models)} folds: {text}"
 
 # %% ../../nbs/evaluation/13_out_of_fold.ipynb #b3934e95
 def _explain(models: list[Any], folds: Array, bags: Any, layout: Bags, name: Any) -> pd.DataFrame:
@@ -190,7 +188,8 @@ class OutOfFold:
 
     def describe(self) -> str:
         """The verdict, and what sets the causes apart in the bags' own feature names."""
-        return " ".join([self.verdict(), *describe_causes(self._findings)])
+        causes = (describe_cause(self._findings, each) for each in self._findings.concepts)
+        return " ".join([self.verdict(), *filter(None, causes)])
 
     def plot_curves(self) -> Figure:
         """The ROC, precision-recall and calibration plots."""
@@ -364,7 +363,7 @@ def cross_val_explain(
         unfamiliar=is_odd,
         trained_on=np.zeros(len(labels), dtype=bool),
         cautions=_cautions(layout, study.y, is_odd, bool(found)),
-        description=_describe(models),
+        descriptions=[_describe(models, name) for name in causal],
         threshold=threshold,
     )
     return OutOfFold(

@@ -45,7 +45,7 @@ from stablemil.evaluation.findings import (
 )
 from .heatmaps import HEAT
 from .template import COLOURS, page_template
-from .wording import class_name, describe_causes, features_of
+from .wording import class_name, describe_cause, features_of
 
 # %% ../../nbs/evaluation/06_report.ipynb #37149b88
 _LEVELS = 15
@@ -186,6 +186,7 @@ def _concept_view(found: Findings, number: int, images: dict[int, str]) -> dict[
         "name": class_name(concept.name),
         "rest": _rest(found, concept),
         "groups": [_group_view(found, number, kind, images) for kind in (CAUSE, *others)],
+        "description": f"{found.calls.descriptions[number]} {describe_cause(found, concept)}".strip(),
         "shares": _shares_plot(found, concept),
     }
 
@@ -338,7 +339,6 @@ def write_page(
         notes=[*calls.cautions, *([notes] if isinstance(notes, str) else notes)],
         test=test and _test_view(test, found),
         method=f"Method: {calls.method}",
-        description=" ".join([calls.description, *describe_causes(found)]).strip(),
         threshold=calls.threshold,
         version=stablemil.__version__,
         ramp=[to_hex(colour) for colour in HEAT(np.linspace(0, 1, 7))],

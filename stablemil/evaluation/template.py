@@ -97,7 +97,8 @@ table { border-collapse: collapse; width: 100%; font-size: 13px }
 th { font-size: 12px; color: #566072 }
 th, td { text-align: left; padding: 4px 12px 4px 0; border-bottom: 1px solid #eceef2 }
 th, td:not(.name) { white-space: nowrap }
-.name { min-width: 7em }
+.name { min-width: 5em }
+.listing td .quiet { display: block; font-size: 12px }
 """
 
 # %% ../../nbs/evaluation/09_template.ipynb #f3c67289
@@ -123,8 +124,7 @@ dd { margin: 0 }
   .panel { padding-left: 16px }
   .listing td, .listing th { white-space: normal; padding-right: 6px; overflow-wrap: normal }
   .listing .name { min-width: 0; overflow-wrap: anywhere }
-  .listing td .quiet { display: block }
-  dl { grid-template-columns: 1fr }
+  .role .key { display: none }  dl { grid-template-columns: 1fr }
 }
 @media print {
   body { background: #fff }
@@ -273,7 +273,7 @@ Also {{ count | counted("likely cause", "likely causes") }} of {{ name }}.
 {% if bag.listed %}
 <table><tr><th>#<th>{{ part | capitalize }}{% if causal %}<th>Role{% endif %}
 {%- if bag.heat %}<th class="wide">x, y{% endif %}<th>Score
-{%- if causal %}<th>Effect (95% interval){% endif %}
+{%- if causal %}<th>Effect (95% CI){% endif %}
 {% for each in bag.listed %}
 {% if loop.index0 == bag.n_tops %}<tr><th colspan="6">Examples from the cards above{% endif %}
 <tr id="{{ each.anchor }}"><td>{{ loop.index }}<td class="name">
@@ -382,7 +382,8 @@ with {{ n_instances | counted(part, parts) }}</div>
 {% if test %}{{ performance(test) }}{% endif %}
 {% for concept in concepts %}
 <h2>The evidence for {{ concept.name }}</h2>
-{% if loop.first %}{% if description %}<p>{{ description }}</p>{% endif %}<p class="quiet">
+{% if concept.description %}<p>{{ concept.description }}</p>{% endif %}
+{% if loop.first %}<p class="quiet">
 {% if causal %}A likely cause changes the call when it is added to a negative {{ whole }}. A
 background goes with a label, but the labels refute it. Of what is only associated, the data cannot
 tell.

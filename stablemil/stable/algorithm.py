@@ -92,7 +92,9 @@ def _scores_on(basis: Basis, witness: Detector, sample: WorkingSet, device: str)
 def _share(rule: Rule, cohort: Cohort, budget: int, device: str) -> float:
     bags = thinned(cohort.bags, budget)
     f = held_out_scores(rule.detectors, device, bags, cohort.fold)
-    return cause_share(unpooled(rule, f), bags, cohort.positive)
+    together, *alone = (cause_share(s, bags, cohort.positive) for s in (unpooled(rule, f), *f.T))
+    # Beside many causes, a centred view finds the other instances odd too, and the sum counts both.
+    return min(together, max(alone))
 
 
 def _verdict(rest: Rest, best: Candidate, refuted: bool, cohort: Cohort) -> Background:
