@@ -158,6 +158,7 @@ website:
               - evaluation/07_heatmaps.ipynb
               - evaluation/08_findings.ipynb
               - evaluation/09_template.ipynb
+              - evaluation/16_pictures.ipynb
           - section: Inside the estimators
             contents:
               - core/00_validation.ipynb

@@ -356,7 +356,7 @@ cause, each against the rest.{% endif %}</p>
 """
 
 # %% ../../nbs/evaluation/09_template.ipynb #4ac045ef
-_TOP = """<!doctype html>
+_HEAD = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:;
@@ -365,6 +365,9 @@ _TOP = """<!doctype html>
 <style>:root { {% for kind, colour in colours.items() %}--{{ kind }}: {{ colour }}; {% endfor %}
 --ramp: {{ ramp | join(", ") }} }{{ style | safe }}</style></head>
 <body><main><h1>{{ title }}</h1>
+"""
+
+_TOP = """
 <p class="quiet">{{ method }} · <a href="#terms">How to read this report</a></p>
 {% if trained_on %}<p class="headline doubt trained">{{ trained_on }}</p>{% endif %}
 {% if headline %}<p class="headline{{ '' if found else ' doubt' }}">{{ headline }}</p>{% endif %}
@@ -468,8 +471,8 @@ def _counted(count: int, one: str, many: str) -> str:
 
 
 @cache
-def page_template() -> Template:
-    """The page. It escapes every value, and fails on a missing one."""
+def page_template(body: str = _TOP + _BAGS + _END) -> Template:
+    """A page with the report's style and macros. It escapes every value, and needs each."""
     jinja = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -477,4 +480,4 @@ def page_template() -> Template:
     digest = base64.b64encode(hashlib.sha256(_SCRIPT.encode()).digest()).decode()
     fixed = {"style": _STYLE, "script": _SCRIPT, "script_hash": digest, "colours": COLOURS}
     macros = "".join(part.strip() for part in (_GROUP, _MAPS, _LISTING, _PERFORMANCE))
-    return jinja.from_string(macros + _TOP + _BAGS + _END, globals=fixed)
+    return jinja.from_string(macros + _HEAD + body, globals=fixed)

@@ -17,6 +17,7 @@ FOLDER = Path(__file__).parent
 MODELS = {name: (name, 2) for name, kind in CLASSES.items() if hasattr(kind, "fit")}
 MODELS["StableMIL-3-classes"] = ("StableMIL", 3)
 PARAMETERS = {"StableMIL-witness": {"causes": "few"}, "StableMIL-amount": {"causes": "many"}}
+PARAMETERS["StableMIL-share"] = {"causes": "many"}  # with a share, traits and fingerprints
 MODELS |= dict.fromkeys(PARAMETERS, ("StableMIL", 2))
 SMALL = {"n_starts": 3, "n_landmarks": 20, "n_trees": 10, "epochs": 2, "random_state": 0}
 
