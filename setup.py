@@ -8,9 +8,10 @@ from setuptools import setup
 parser = ConfigParser()
 parser.read_string(Path(__file__).with_name("settings.ini").read_text(encoding="utf-8"))
 settings = parser["DEFAULT"]
-names = ("cohorts", "dask", "bench", "dev")
+names = ("images", "cells", "text", "dask", "cohorts", "bench", "dev")
 extras = {name: settings[f"{name}_requirements"].split() for name in names}
-extras["dev"] += extras["cohorts"] + extras["dask"]
+extras["all"] = extras["images"] + extras["cells"] + extras["text"] + extras["dask"]
+extras["dev"] += extras["cohorts"] + extras["all"]
 
 setup(
     install_requires=settings["requirements"].split(),

@@ -54,12 +54,14 @@ class BagClassifier(ClassifierMixin, BaseEstimator, ABC):
     bags hold none. With more than two classes, `pos_label_` is an array, `neg_label_` may be None,
     and `for_class` gives the model of one class. `cautions_` lists the reasons that `fit` found to
     distrust the model. `decision_threshold_` is None, unless `fit_for_sensitivity` has set the
-    probability from which `predict` calls a bag positive.
+    probability from which `predict` calls a bag positive. `recipe_` is how the training bags'
+    features were made, if they say so.
     """
 
     pos_label: Any = None
     cautions_: Sequence[str] = ()
     decision_threshold_: float | None = None
+    recipe_: dict[str, Any] | None = None
     _min_bags_per_class = 1
     _can_be_saved = True  # our own estimators can, except the yardsticks
 
@@ -123,6 +125,8 @@ class BagClassifier(ClassifierMixin, BaseEstimator, ABC):
             self.usual_range_ = usual_range(bags)
             self.usual_traits_ = usual_traits(bags, self.usual_range_)
             self.fingerprints_ = fingerprints(bags)
+            if bags.recipe is not None:
+                self.recipe_ = bags.recipe
             if bags.feature_names is not None:
                 self.feature_names_in_ = np.fromiter(bags.feature_names, dtype=object)
             with own_precision():

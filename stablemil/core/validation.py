@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['BagsLike', 'PositiveClassWarning', 'CautionWarning', 'WeakSignalWarning', 'warn_user', 'match_columns', 'Uncut',
-           'check_bags', 'check_per_bag', 'class_codes', 'check_instance_labels', 'check_classes',
+           'check_recipe', 'check_bags', 'check_per_bag', 'class_codes', 'check_instance_labels', 'check_classes',
            'is_plainly_positive', 'positive_class', 'check_choice', 'check_positive', 'instance_limit', 'check_seed']
 
 # %% ../../nbs/core/00_validation.ipynb #232458b7
@@ -111,9 +111,26 @@ def _with_columns(bags: BagsLike, wanted: Array) -> Bags:
     return bags.with_instances(table[:, places], wanted)
 
 
+def check_recipe(given: dict[str, Any] | None, wanted: dict[str, Any] | None) -> None:
+    """Raise a `ValueError` if features record that they were made otherwise than a model's."""
+    if given is None or wanted is None:
+        return
+    differences = [
+        f"{key} {given.get(key)!r} in place of {wanted.get(key)!r}"
+        for key in wanted | given
+        if given.get(key) != wanted.get(key)
+    ]
+    if differences:
+        raise ValueError(
+            f"These features were not made as the model's were: {', '.join(differences)}. "
+            "Make them again in the same way, or give the raw data."
+        )
+
+
 def check_bags(bags: BagsLike, fitted: Any = None) -> Bags:
     """Return valid `Bags`. With a `fitted` model, they match what it was fitted on."""
     bags = bags.bags if isinstance(bags, Uncut) else bags
+    check_recipe(getattr(bags, "recipe", None), getattr(fitted, "recipe_", None))
     if (columns := getattr(fitted, "feature_names_in_", None)) is not None:
         bags = _with_columns(bags, columns)
     if isinstance(bags, Bags):

@@ -39,7 +39,9 @@ class Details(TypedDict, total=False):
     instance_ids: Any  # one per instance, in row order
     instance_labels: Any
     coords: Any  # (instances, 2)
+    annotations: Any  # a data frame with a row per instance
     feature_names: Any
+    recipe: Any  # a dictionary of plain values
 
 # %% ../../nbs/data/00_bags.ipynb #06382e25
 _PER_BAG = {"patients": "patient", "sites": "site"}
@@ -54,6 +56,13 @@ def _checked(name: str, values: Any, ids: Array, sizes: Array, width: int) -> An
         return one_per_bag(values, len(ids), name)
     if name in _PER_INSTANCE:
         return one_per_instance(values, sizes, name, _PER_INSTANCE[name])
+    if name == "recipe":
+        return dict(values)
+    if name == "annotations":
+        table = pd.DataFrame(values).reset_index(drop=True)
+        if len(table) != sizes.sum():
+            raise ValueError(f"There are {sizes.sum()} instances but {len(table)} annotations.")
+        return table
     names = tuple(values.tolist() if isinstance(values, np.ndarray) else values)
     if len(names) != width:
         raise ValueError(f"There are {width} features but {len(names)} feature_names.")
@@ -87,7 +96,10 @@ class Bags:
     - `ids`: one name per bag; by default its position.
     - `patients`, `sites`: one value per bag.
     - `instance_ids`, `instance_labels`, `coords`: one value, or one (x, y), per instance.
+    - `annotations`: a table with a row per instance, such as its cell type or its sentence. It is
+      shown beside the evidence, and no model sees it.
     - `feature_names`: by default the columns of the data frames.
+    - `recipe`: how the features were made from raw data. A model keeps it, and refuses another.
     """
 
     instances: Any
@@ -99,7 +111,9 @@ class Bags:
     instance_ids: Array | None = None
     instance_labels: Array | None = None
     coords: Array | None = None
+    annotations: pd.DataFrame | None = None
     feature_names: tuple[Any, ...] | None = None
+    recipe: dict[str, Any] | None = None
 
     def __init__(
         self, bags: Iterable[Any], ids: Iterable[Any] | None = None, **details: Unpack[Details]
@@ -159,11 +173,13 @@ class Bags:
         if chosen is not None:
             for names, rows in ((_PER_BAG, chosen), (_PER_INSTANCE, self.rows_of(chosen))):
                 details |= {n: details[n][rows] for n in names if details[n] is not None}
+            if self.annotations is not None:
+                details["annotations"] = self.annotations.iloc[self.rows_of(chosen)]
         return cast(Details, details)
 
     def with_instances(self, instances: Any, feature_names: Any = None) -> "Bags":
         """The same bags and details with other features, given as one row per instance."""
-        details = self._details() | Details(feature_names=feature_names)
+        details = self._details() | Details(feature_names=feature_names, recipe=None)
         return Bags.from_sizes(instances, self.sizes, self.ids, **details)
 
     @overload

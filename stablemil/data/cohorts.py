@@ -100,6 +100,7 @@ def load_cohort(name: str) -> tuple[Bags, Array]:
     - `name`: one of `COHORTS`. "ecg", "colon", "birds" and "kidney" are built from public files.
       "malaria", "reviews" and "heart" are derived data with no public address. So is
       "leukaemia" (Good et al. 2018), which is in no study: its signal is too weak.
+
     The bags carry their `sites`, `patients` and `instance_labels`, where those are known.
     """
     known = COHORTS | UNSCORED

@@ -49,7 +49,9 @@ def _pooled_details(slides: Bags, starts: Array) -> tuple[Array, Details]:
         patients=slides.patients[starts],
         sites=None if slides.sites is None else slides.sites[starts],
         instance_labels=slides.instance_labels,
+        annotations=slides.annotations,
         feature_names=slides.feature_names,
+        recipe=slides.recipe,
     )
 
 

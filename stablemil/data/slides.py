@@ -153,4 +153,6 @@ class SlideBags(Bags):
             if (values := getattr(self, name)) is not None:
                 rows = self.rows_of(chosen) if name in per_instance else chosen
                 setattr(subset, name, values[rows])
+        if self.annotations is not None:
+            subset.annotations = self.annotations.iloc[self.rows_of(chosen)].reset_index(drop=True)
         return subset
