@@ -256,15 +256,38 @@ def element(kind, content):
     return struct.pack("<2I", kind, len(content)) + content + bytes(-len(content) % 8)
 
 
-def stored_text(name, kind, content, length):
-    """A row of characters, stored in a type that `savemat` does not use."""
-    head = element(6, struct.pack("<2I", 4, 0)) + element(5, struct.pack("<2i", 1, length))
+def stored_text(name, kind, content, length, n_rows=1):
+    """Rows of characters, stored in a type that `savemat` does not use."""
+    head = element(6, struct.pack("<2I", 4, 0)) + element(5, struct.pack("<2i", n_rows, length))
     return element(14, head + element(1, name) + element(kind, content))
 
 
 def test_matlabs_own_characters_keep_their_accents():
     content = matlab({}) + stored_text(b"a", 4, "Müller切".encode("utf-16-le"), 7)
     assert read_variables(content)["a"].tolist() == ["Müller切"]
+
+
+@pytest.mark.parametrize("kind", [4, 17], ids=["uint16", "utf16"])
+def test_ids_and_labels_may_hold_any_character(read, kind):
+    def column(name, rows):
+        units = np.array([np.frombuffer(row.encode("utf-16-le"), "<u2") for row in rows])
+        return stored_text(name, kind, units.tobytes("F"), units.shape[1], len(rows))
+
+    ids, labels = ["é😀", "𠮷ü"], ["bénin", "mal😀"]
+    content = matlab({"features": X[:2]}) + column(b"bag_ids", ids) + column(b"labels", labels)
+    reading = read(content)
+    assert (reading.bags.ids.tolist(), reading.y.tolist()) == (ids, labels)
+
+
+def test_a_big_endian_emoji():
+    array = struct.pack(">4I4I2H4s2H", 6, 8, 4, 0, 5, 8, 1, 2, 1, 1, b"a", 4, 4)
+    array += "😀".encode("utf-16-be")
+    content = bytes(124) + b"\1\0MI" + struct.pack(">2I", 14, len(array)) + array
+    assert read_variables(content)["a"].tolist() == ["😀"]
+
+
+def test_savemat_may_put_an_accent_in_a_variables_name():
+    assert read_variables(matlab({"données": "é😀"}))["données"].tolist() == ["é😀"]
 
 
 def test_names_that_cannot_be_decoded_are_refused(read):

@@ -59,11 +59,18 @@ def _strings(codes: Array) -> Array:
 
 # %% ../../../nbs/data/files/14_matfile.ipynb #c0273275
 _WORKER = """
-import io, pickle, sys, warnings
+import codecs, encodings, io, pickle, sys, warnings
 memory, codec, *sys.path = sys.argv[1:]
+from numpy import frombuffer
 from numpy.exceptions import ComplexWarning
 from scipy.io.matlab import loadmat, varmats_from_mat
 
+def code_units(data, errors):
+    return "".join(map(chr, frombuffer(data, "<u2" if "le" in codec else ">u2"))), len(data)
+
+unpaired = codecs.CodecInfo(codecs.getencoder(codec), code_units)
+codecs.unregister(encodings.search_function)
+codecs.register(lambda name: unpaired if name == codec else encodings.search_function(name))
 warnings.filterwarnings("error", "Unreadable variable")
 warnings.filterwarnings("error", category=ComplexWarning)
 if sys.platform == "linux":
@@ -134,7 +141,7 @@ def _plain(value: Any, budget: _Budget, depth: int = 0) -> Any:
 
 
 def _version_5(data: bytes) -> dict[str, Any]:
-    order, codec = ("<", "utf-16-le") if data[126:128] == b"IM" else (">", "utf-16-be")
+    order, codec = ("<", "utf_16_le") if data[126:128] == b"IM" else (">", "utf_16_be")
     size = _unpacked_size(data, order)
     budget = _Budget(len(data))
     budget.charge(size)

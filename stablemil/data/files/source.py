@@ -89,7 +89,8 @@ def open_zip(data: bytes) -> zipfile.ZipFile:
 
 # %% ../../../nbs/data/files/02_source.ipynb #99268704
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")
-_ENCODINGS = (*_MARKED, "ascii", "utf-8", "utf-16-le", "utf-16-be", "cp1252")
+_BYTE_ORDERS = ("utf-16-le", "utf-16-be")
+_ENCODINGS = (*_MARKED, "ascii", "utf-8", *_BYTE_ORDERS, "cp1252")
 _DOS_END = b"\x1a"  # the end mark of old DOS programs
 
 
@@ -100,6 +101,8 @@ def _encoding(data: bytes, request: Request) -> str:
     )["encoding"]
     if request.encoding and found not in _MARKED:
         return request.encoding
+    if found in _BYTE_ORDERS:
+        return max(found, *_BYTE_ORDERS, key=lambda name: text.decode(name, "ignore").count("\n"))
     if found == "cp1252":
         request.notes.append(
             "The text is not UTF-8, and was read as Windows-1252. If names look wrong, "
