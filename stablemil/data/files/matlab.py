@@ -34,7 +34,9 @@ def _as_list(value: Any, what: str) -> Array:
     """Ids or labels as a flat array."""
     if isinstance(value, np.ndarray) and value.dtype.kind == "U":
         if "\ufffd" in "".join(value.flat):  # distinct names could have become the same
-            raise FileError(f"Some characters in {what} cannot be decoded. Save it with -v7.3.")
+            raise FileError(
+                f"Some characters in {what} cannot be decoded. Use cellstr, or save it with -v7.3."
+            )
         return objects([text.strip(" \0") or None for text in value.tolist()])
     if _is_cell(value) and min(value.shape) <= 1:
         entries = [_as_list(entry, what) for entry in value.flat]
