@@ -10,9 +10,7 @@ __all__ = ['ADDRESSES', 'Labelled', 'PACED', 'SAME_PATIENT', 'RATE', 'BAND', 'WI
 
 # %% ../../nbs/data/12_cohort_sources.ipynb #5cbc2ded
 import hashlib
-import lzma
 import re
-import tarfile
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -28,7 +26,7 @@ from .bags import Array, Bags
 from .colon import load_colon_cancer, load_colon_tissue
 from .files.exporting import write_bags
 from .files.reading import read_file
-from .folder import MissingDataError, cache_folder, data_folders, find_file
+from .folder import MissingDataError, cache_folder, data_folders, find_file, tar_files
 
 # %% ../../nbs/data/12_cohort_sources.ipynb #c69e396d
 ADDRESSES = {
@@ -141,15 +139,8 @@ def _unpacked(files: list[Path]) -> Iterator[Path]:
         yield files[0].parent
         return
     with tempfile.TemporaryDirectory() as scratch:
-        try:
-            with tarfile.open(files[0], "r|xz") as archive:
-                for member in archive:
-                    name = member.name.rpartition("/")[2]
-                    is_wanted = member.isfile() and _RECORD_FILE.fullmatch(name)
-                    if is_wanted and (file := archive.extractfile(member)):
-                        Path(scratch, name).write_bytes(file.read())
-        except (tarfile.TarError, lzma.LZMAError, EOFError) as error:
-            raise ValueError(f"{files[0]} is not a whole tar.xz archive: {error}") from error
+        for path, content in tar_files(files[0], f"(.*/)?{_RECORD_FILE.pattern}"):
+            Path(scratch, path.name).write_bytes(content)
         yield Path(scratch)
 
 

@@ -7,10 +7,7 @@ __all__ = ['load_colon_cancer', 'load_colon_tissue']
 
 # %% ../../nbs/data/11_colon.ipynb #06acf36d
 import hashlib
-import lzma
-import tarfile
 import zipfile
-from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from io import BytesIO
 from numbers import Integral
@@ -23,7 +20,7 @@ from scipy.io import loadmat
 
 from .bags import Array, Bags
 from .files.writing import atomic
-from .folder import MissingDataError, cache_folder, data_folders
+from .folder import MissingDataError, cache_folder, data_folders, tar_files
 
 # %% ../../nbs/data/11_colon.ipynb #4cb17691
 _N_IMAGES = 100
@@ -51,17 +48,6 @@ def _locate() -> list[Path]:
     )
 
 # %% ../../nbs/data/11_colon.ipynb #03a33d68
-def _members(archives: Iterable[Path]) -> Iterator[tuple[str, bytes]]:
-    for path in archives:
-        try:
-            with tarfile.open(path, "r|xz") as archive:
-                for member in archive:
-                    if member.isfile() and (file := archive.extractfile(member)):
-                        yield member.name.rpartition("/")[2], file.read()
-        except (tarfile.TarError, lzma.LZMAError, EOFError) as error:
-            raise ValueError(f"{path} is not a whole tar.xz archive: {error}") from error
-
-
 def _files(sources: list[Path], n_images: int) -> dict[str, bytes]:
     ends = [".bmp", *(f"_{kind}.mat" for kind in _KINDS)]
     wanted = {f"img{n}{end}": f"img{n}" for n in range(1, n_images + 1) for end in ends}
@@ -70,9 +56,10 @@ def _files(sources: list[Path], n_images: int) -> dict[str, bytes]:
         found = {path.name: path.read_bytes() for path in paths if path.is_file()}
     else:
         found = {}
-        for name, content in _members(sources):
-            if name in wanted:
-                found[name] = content
+        members = (member for path in sources for member in tar_files(path, r".*\.(bmp|mat)"))
+        for path, content in members:
+            if path.name in wanted:
+                found[path.name] = content
             if len(found) == len(wanted):
                 break
     if missing := [name for name in wanted if name not in found]:

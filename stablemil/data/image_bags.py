@@ -14,7 +14,7 @@ from numpy.random import Generator
 from numpy.typing import ArrayLike
 
 from .bags import Array, Bags
-from .shifts import Sample, Task
+from .shifts import Sample, Task, labelled_instances
 
 # %% ../../nbs/data/10_image_bags.ipynb #f1bcd10c
 def _deal(rows: Array, n_hands: int, size: int, rng: Generator) -> Array:
@@ -32,13 +32,6 @@ def _check_counts(least: int, **counts: Any) -> None:
     for name, count in counts.items():
         if not isinstance(count, Integral) or int(count) < least:
             raise ValueError(f"{name} must be a whole number of at least {least}, not {count!r}.")
-
-
-def _as_pool(x: ArrayLike, classes: ArrayLike) -> tuple[Array, Array]:
-    x, classes = np.asarray(x), np.asarray(classes)
-    if classes.shape != (len(x),):
-        raise ValueError(f"There are {len(x)} instances but classes has shape {classes.shape}.")
-    return x, classes
 
 
 def _sample(instances: Array, rows: Array, labels: Array, classes: Array, site: int = 0) -> Sample:
@@ -70,7 +63,7 @@ def witness_bags(
     - `bag_size`, `n_witnesses`: the instances in a bag, and the targets in a positive one.
     - `reuse_witnesses`: if not, each is used once, and positive bags stop when they run out.
     """
-    x, classes = _as_pool(x, classes)
+    x, classes = labelled_instances(x, classes)
     _check_counts(0, n_negative=n_negative)
     _check_counts(1, n_positive=n_positive, n_witnesses=n_witnesses)
     _check_counts(n_witnesses, bag_size=bag_size)
@@ -127,7 +120,7 @@ def coloured_bags(
     - `labels`: the protocol, "clean" as in CausalMIL's code or "noisy" as in the usual benchmark.
     - `n_train`, `n_test`: the most bags to make.
     """
-    images, classes = _as_pool(images, classes)
+    images, classes = labelled_instances(images, classes)
     _check_colouring(images, classes, labels)
     _check_counts(2, n_train=n_train, n_test=n_test)
     rng = np.random.default_rng(random_state)

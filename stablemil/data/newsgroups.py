@@ -6,11 +6,7 @@
 __all__ = ['load_newsgroups', 'topic_features']
 
 # %% ../../nbs/data/07_newsgroups.ipynb #65b93cb3
-import re
-import tarfile
-import zlib
 from collections.abc import Sequence
-from pathlib import Path, PurePosixPath
 
 import numpy as np
 from sklearn.decomposition import TruncatedSVD
@@ -18,7 +14,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.preprocessing import normalize
 
 from .bags import Array
-from .folder import find_file
+from .folder import find_file, tar_files
 
 # %% ../../nbs/data/07_newsgroups.ipynb #426c97a8
 def _body(post: bytes) -> str:
@@ -28,27 +24,15 @@ def _body(post: bytes) -> str:
 # %% ../../nbs/data/07_newsgroups.ipynb #77524b88
 _SOURCE = "https://ndownloader.figshare.com/files/5975967"
 _SHA256 = "8f1b2514ca22a5ade8fbb9cfa5727df95fa587f4c87b786e15c759fa66d95610"
-_POST = re.compile(r"(\./)?20news-bydate-(train|test)/[^/]+/\d+")
-
-
-def _read_posts(path: Path) -> dict[PurePosixPath, str]:
-    posts = {}
-    try:
-        with tarfile.open(path, "r:gz") as archive:
-            for member in archive:
-                is_post = member.isfile() and _POST.fullmatch(member.name)
-                if is_post and (file := archive.extractfile(member)):
-                    posts[PurePosixPath(member.name)] = _body(file.read())
-    except (OSError, EOFError, tarfile.TarError, zlib.error) as error:
-        raise ValueError(f"{path} is not a whole gzipped tar file: {error}") from error
-    if not posts:
-        raise ValueError(f"{path} holds no posts named like 20news-bydate-train/GROUP/NUMBER.")
-    return posts
+_POST = r"(\./)?20news-bydate-(train|test)/[^/]+/\d+"
 
 
 def load_newsgroups(download: bool = True) -> tuple[list[str], Array]:
     """The bodies of all posts, from both halves of the archive, and the group of each."""
-    posts = _read_posts(find_file("newsgroups/20news-bydate.tar.gz", _SOURCE, _SHA256, download))
+    path = find_file("newsgroups/20news-bydate.tar.gz", _SOURCE, _SHA256, download)
+    posts = {name: _body(post) for name, post in tar_files(path, _POST)}
+    if not posts:
+        raise ValueError(f"{path} holds no posts named like 20news-bydate-train/GROUP/NUMBER.")
     names = sorted(posts, key=str)
     return [posts[name] for name in names], np.array([name.parent.name for name in names])
 
