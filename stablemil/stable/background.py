@@ -10,19 +10,17 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy.special import expit
 from torch import Tensor
 
 from ..data.bags import Array
 from .basis import Basis
-from .calibration import auc, calibrate, lead
-from .contest import overlap_weights
+from .calibration import auc, lead
+from .contest import as_propensity, overlap_weights
 from .crossfit import CrossFitRidge
 from .folds import Cohort
 from .scanning import Detector
 from stablemil.stable.settings import (
     LEAST_PROPENSITY,
-    LINE_PENALTY,
     NO_TRUST,
     REAL_WITNESS,
     SMOOTH_LANDMARKS,
@@ -77,7 +75,6 @@ def is_refuted(looks: Array, witness_log_odds: Array, cohort: Cohort) -> bool:
     is_defied = np.mean((filling > 0) != positive) >= LEAST_PROPENSITY
     for look in (filling, mark) if is_defied else (mark,):
         if is_background(look, cohort):
-            e = expit(calibrate(look[:, None], positive, LINE_PENALTY)[0] * look)
-            weights = overlap_weights(e.clip(LEAST_PROPENSITY, 1 - LEAST_PROPENSITY), positive)
+            weights = overlap_weights(as_propensity(look, positive), positive)
             return auc(positive, witness_log_odds, weights) > REAL_WITNESS
     return False

@@ -6,13 +6,10 @@
 __all__ = ['cluster_centres', 'first_labels', 'grow', 'sharpen']
 
 # %% ../../nbs/stable/19_witnesses.ipynb #65f66948
-import warnings
 from dataclasses import replace
 
 import torch
 from numpy.random import RandomState
-from sklearn.cluster import KMeans
-from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
 from ..core.kernels import squared_distances
@@ -22,6 +19,7 @@ from .crossfit import CrossFitRidge, NestedRidge
 from .features import draw_landmarks
 from .folds import Folds
 from .labels import guess_witnesses, typical_top
+from .novelty import rough_clusters
 from .scanning import Detector
 from stablemil.stable.settings import (
     ANYWHERE,
@@ -37,9 +35,7 @@ from stablemil.stable.settings import (
 def cluster_centres(points: Tensor, count: int, rng: RandomState) -> Tensor:
     """The centres of up to `count` rough clusters."""
     sample = points[rng.permutation(len(points))[:10_000]].cpu().numpy()
-    clusters = KMeans(min(count, len(sample)), max_iter=10, random_state=rng)
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        return torch.from_numpy(clusters.fit(sample).cluster_centers_).to(points)
+    return torch.from_numpy(rough_clusters(sample, count, rng).cluster_centers_).to(points)
 
 
 def first_labels(points: Tensor, folds: Folds, n_starts: int, rng: RandomState) -> Tensor:
