@@ -283,9 +283,7 @@ def test_one_accent_at_the_very_end_is_read_rightly(read, encoding, name, rows_b
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize(
-    "name", ["一" * 12, "一\u3000最\u3000开" * 4, "가" * 12, "Ā" * 12, "切片"]
-)
+@pytest.mark.parametrize("name", ["一" * 12, "一\u3000最\u3000开" * 4, "가" * 12, "Ā" * 12, "切片"])
 def test_utf_16_without_a_mark_is_read_in_its_own_byte_order(read, encoding, name):
     text = "bag,f\n" + f"{name},1\n" * 30
     assert read(text.encode(encoding)).bags.ids.tolist() == [name]

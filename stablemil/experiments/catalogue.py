@@ -17,7 +17,7 @@ from .cohort_studies import COHORT_SCENARIOS, REAL_COHORTS
 from .image_studies import IMAGE_STUDIES, ImageStudy
 from .robustness import ROBUSTNESS
 from .runner import Outcome, run_trials
-from .sources import PROFILES, Study
+from .sources import PROFILES, Study, check_names
 
 # %% ../../nbs/experiments/18_catalogue.ipynb #a1e6d577
 STUDIES: dict[str, Study | ImageStudy] = {
@@ -36,12 +36,6 @@ STUDIES: dict[str, Study | ImageStudy] = {
 }
 
 # %% ../../nbs/experiments/18_catalogue.ipynb #9fa9e5e9
-def _check_names(kind: str, given: Collection[str], known: Collection[str]) -> None:
-    for name in given:
-        if name not in known:
-            raise ValueError(f"Unknown {kind} {name!r}. Choose from: {', '.join(known)}.")
-
-
 def _pictures(profile: str, results: Path, rerun: bool) -> Outcome | None:
     from stablemil.experiments.pictures import draw_pictures  # it needs the networks
 
@@ -70,11 +64,11 @@ def reproduce(
 
     The other arguments are those of `run_trials`.
     """
-    _check_names("study", studies or (), [*STUDIES, "pictures"])
-    _check_names("profile", [profile], PROFILES)
+    check_names("study", studies or (), [*STUDIES, "pictures"])
+    check_names("profile", [profile], PROFILES)
     trials = {name: STUDIES[name].trials(profile) for name in studies or STUDIES if name in STUDIES}
     offered = {name: [m.name for t in trials[name] for m in t.methods] for name in trials}
-    _check_names("method", methods or (), {m: None for name in offered for m in offered[name]})
+    check_names("method", methods or (), {m: None for name in offered for m in offered[name]})
     outcomes: dict[str, Outcome | None] = {}
     for name in trials:
         if methods and not set(methods) & set(offered[name]):

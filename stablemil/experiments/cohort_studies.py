@@ -21,7 +21,6 @@ from sklearn.metrics import average_precision_score, balanced_accuracy_score, ro
 from sklearn.model_selection import GroupKFold
 from sklearn.svm import SVC
 
-from ..core.kernels import as_tensor, kernel_product
 from ..core.leaks import SiteWarning
 from ..core.validation import WeakSignalWarning
 from ..data.bags import Array, Bags
@@ -31,6 +30,7 @@ from ..data.scenarios import SCENARIOS, cohort_scenario
 from ..data.shifts import Sample, Task
 from ..deep import AttentionMIL
 from ..evaluation.fitting import fit_copy, make_folds
+from .ceiling import svm_margins
 from .methods import CEILING, DEFAULT, ESTIMATORS, SIMPLE, Fold
 from .runner import Method, Trial
 from .sources import Study, instances
@@ -126,9 +126,7 @@ def _shares(x: Array, is_cause: Array, bags: Bags, seed: int) -> Array:
     pca = PCA(min(N_COMPONENTS, *x[rows].shape), random_state=seed).fit(x[rows])
     z = pca.transform(x[rows])
     svm = SVC(C=SVM_C, gamma=float(1 / (z.shape[1] * z.var()))).fit(z, is_cause[rows])
-    parts = pca.transform(bags.matrix), svm.support_vectors_, svm.dual_coef_[0]
-    points, centres, weights = (as_tensor(part, "cpu") for part in parts)
-    margins = kernel_product(points, centres, svm.gamma, weights).numpy() + svm.intercept_[0]
+    margins = svm_margins(svm, pca.transform(bags.matrix))
     return np.bincount(bags.owners, margins > 0) / bags.sizes
 
 # %% ../../nbs/experiments/19_cohort_studies.ipynb #ac296877

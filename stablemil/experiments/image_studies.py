@@ -26,7 +26,7 @@ from ..data.folder import MissingDataError
 from ..data.image_bags import coloured_bags, witness_bags
 from ..data.images import ImagePools, load_image_pools
 from .runner import Method, Trial
-from .sources import PROFILES
+from .sources import PROFILES, check_names
 
 # %% ../../nbs/experiments/11_image_studies.ipynb #56e87775
 CAUSAL, OBJECTIVE, PAPER = "CausalMIL", "CausalMIL (paper's objective)", "CausalMIL (paper)"
@@ -272,8 +272,7 @@ class ImageStudy:
 
     def trials(self, profile: str) -> list[Trial]:
         """Every trial of a profile, a seed at a time. No data is read."""
-        if profile not in PROFILES:
-            raise ValueError(f"Unknown profile {profile!r}. Choose from {', '.join(PROFILES)}.")
+        check_names("profile", [profile], PROFILES)
         size = SIZES[profile][self.name]
         return [t for seed in range(size.seeds) for t in self.trials_at(profile, size, seed)]
 
