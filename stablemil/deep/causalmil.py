@@ -7,7 +7,7 @@ __all__ = ['STANDARD', 'ABLATIONS', 'Gaussian', 'GaussianLayer', 'CausalNetwork'
 
 # %% ../../nbs/deep/09_causalmil.ipynb #8306a027
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -153,7 +153,9 @@ class CausalMIL(MaxPooledClassifier):
     classifier_weight: float = 1000.0
     vote_weight: float | Literal["auto"] = "auto"
     sampled_kl: bool = False
-    network_: CausalNetwork = field(init=False)
+
+    if TYPE_CHECKING:  # or it would become a parameter
+        network_: CausalNetwork = field(init=False)
 
     @classmethod
     def from_paper(cls, **parameters: Any) -> Self:

@@ -12,6 +12,8 @@ import lazy_loader
 
 # %% ../../nbs/evaluation/index.ipynb #b0c58c6b
 if TYPE_CHECKING:
+    from stablemil.evaluation.audit import Audit as Audit
+    from stablemil.evaluation.audit import audit_model as audit_model
     from stablemil.evaluation.diagnosis import diagnose as diagnose
     from stablemil.evaluation.heatmaps import plot_heatmap as plot_heatmap
     from stablemil.evaluation.metrics import evaluate_fitted as evaluate_fitted
@@ -32,6 +34,7 @@ else:
     __getattr__, __dir__, __all__ = lazy_loader.attach(
         __name__,
         submod_attrs={
+            "audit": ["Audit", "audit_model"],
             "diagnosis": ["diagnose"],
             "heatmaps": ["plot_heatmap"],
             "metrics": ["evaluate_fitted"],

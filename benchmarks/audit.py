@@ -1,0 +1,77 @@
+"""Does `audit_model` flag the models that a shift will hurt, and only those? And at what cost?
+
+STABLEMIL_DATA=... python benchmarks/audit.py RESULTS.csv [SEED]
+
+A second call with the same file resumes, and prints the summary again.
+"""
+
+import sys
+import time
+import warnings
+from itertools import product
+from pathlib import Path
+
+import pandas as pd
+from attention import Attention
+
+from stablemil import StableMIL
+from stablemil.baselines import MILES, MeanLogistic
+from stablemil.evaluation import audit_model
+from stablemil.experiments.robustness import robustness_task
+
+SOURCES = ("digits-pixels", "newsgroups", "digits-gradients")
+SHIFTS = ("background", "pen mark", "stain", "faint stain", "none")
+N_AUDITED = 200
+
+
+def fitted_models(train):
+    """Each model as the audit gets it, with a function that calls bags."""
+    attention = Attention(n_epochs=10).fit(train.bags, train.y)
+    attention.network.eval()
+    yield "ABMIL", attention.network, lambda bags: attention.decision_function(bags) > 0
+    for model in (MeanLogistic(), MILES(max_prototypes=1000, random_state=0), StableMIL(random_state=0)):
+        yield type(model).__name__, model.fit(train.bags, train.y), model.predict
+
+
+def audited(task):
+    bags, y = task.unshifted.bags[:N_AUDITED], task.unshifted.y[:N_AUDITED]
+    for name, model, call in fitted_models(task.train):
+        before, after = ((call(s.bags) == s.y).mean() for s in (task.unshifted, task.test))
+        start = time.process_time()
+        call(bags)
+        middle = time.process_time()
+        audit = audit_model(model, bags, y)
+        yield {
+            "model": name,
+            "before": before,
+            "after": after,
+            "flagged": not audit.shortcuts.empty,
+            "unclear": (audit.concepts.role == "unclear").any(),
+            "forecast": audit.forecast,
+            "predictions": (time.process_time() - middle) / (middle - start),
+        }
+
+
+def summarise(runs):
+    loss = runs.before - runs.after
+    fooled, sound = runs[loss >= 0.15], runs[loss < 0.03]
+    print(f"Of {len(fooled)} that lose 15 points or more, {fooled.flagged.sum()} are flagged,")
+    print(f"  and {(fooled.unclear & ~fooled.flagged).sum()} more are unclear.")
+    print(f"Of {len(sound)} that lose under 3, {sound.flagged.sum()} are flagged.")
+    for name, some in {"the first": fooled, "all": runs}.items():
+        print(f"Median error of the forecast for {name}: {(some.forecast - some.after).abs().median():.3f}")
+    print(fooled.groupby("shift").flagged.agg(["sum", "size"]))
+    print("Median cost, in predictions:", runs.groupby("model").predictions.median().round().to_dict())
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    path, seed = Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 0
+    runs = pd.read_csv(path) if path.exists() else pd.DataFrame(columns=["number"])
+    for number, (_, source, shift) in enumerate(product(range(2), SOURCES, SHIFTS)):
+        if number not in set(runs.number):
+            task = robustness_task(source, shift, (number + number // 5) % 5, seed)
+            rows = pd.DataFrame(audited(task)).assign(number=number, source=source, shift=shift)
+            runs = pd.concat([runs, rows]) if len(runs) else rows
+            runs.to_csv(path, index=False)
+    summarise(runs)
