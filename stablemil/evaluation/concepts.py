@@ -21,7 +21,7 @@ from sklearn.cluster import KMeans
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.extmath import randomized_svd
 
-from ..core.streaming import dense, even_rows, pieces
+from ..core.streaming import dense, even_rows
 from ..data.bags import Bags
 from ..data.stacking import Array
 from ..stable.settings import SMALLEST_CENTRED
@@ -130,12 +130,11 @@ def sample_of(bags: Bags) -> tuple[Bags, Array]:
 
 
 def find_kinds(
-    bags: Bags, clusters: Clusters, positive: Array, is_witness: Array
-) -> tuple[Array, Array]:
-    """Each instance's cluster, and its kind from 0. Witnesses count in none, and get -1."""
-    n = len(clusters.centres)
-    nearest = np.concatenate([clusters.nearest(table) for _, table in pieces(bags)])
+    bags: Bags, nearest: Array, centres: Array, positive: Array, is_witness: Array
+) -> Array:
+    """Each instance's kind from 0, given its `nearest` cluster. Witnesses get -1."""
+    n = len(centres)
     shares = shares_of(np.where(is_witness, n, nearest), bags, n + 1)
     among_others = shares[:, :n] / np.maximum(1 - shares[:, [n]], 1e-9)
-    kinds = join_clusters(clusters.centres, among_others, positive)[nearest]
-    return nearest, np.where(is_witness, -1, kinds)
+    kinds = join_clusters(centres, among_others, positive)[nearest]
+    return np.where(is_witness, -1, kinds)
