@@ -29,7 +29,11 @@ def fitted_models(train):
     attention = Attention(n_epochs=10).fit(train.bags, train.y)
     attention.network.eval()
     yield "ABMIL", attention.network, lambda bags: attention.decision_function(bags) > 0
-    for model in (MeanLogistic(), MILES(max_prototypes=1000, random_state=0), StableMIL(random_state=0)):
+    for model in (
+        MeanLogistic(),
+        MILES(max_prototypes=1000, random_state=0),
+        StableMIL(random_state=0),
+    ):
         yield type(model).__name__, model.fit(train.bags, train.y), model.predict
 
 
@@ -59,9 +63,12 @@ def summarise(runs):
     print(f"  and {(fooled.unclear & ~fooled.flagged).sum()} more are unclear.")
     print(f"Of {len(sound)} that lose under 3, {sound.flagged.sum()} are flagged.")
     for name, some in {"the first": fooled, "all": runs}.items():
-        print(f"Median error of the forecast for {name}: {(some.forecast - some.after).abs().median():.3f}")
+        error = (some.forecast - some.after).abs().median()
+        print(f"Median error of the forecast for {name}: {error:.3f}")
     print(fooled.groupby("shift").flagged.agg(["sum", "size"]))
-    print("Median cost, in predictions:", runs.groupby("model").predictions.median().round().to_dict())
+    print(
+        "Median cost, in predictions:", runs.groupby("model").predictions.median().round().to_dict()
+    )
 
 
 if __name__ == "__main__":

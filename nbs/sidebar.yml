@@ -14,6 +14,7 @@ website:
           - tutorials/01_first_steps.ipynb
           - tutorials/02_your_own_data.ipynb
           - tutorials/03_slides_from_several_hospitals.ipynb
+          - tutorials/07_auditing.ipynb
       - section: Theory
         contents:
           - stable/01_potential_outcomes.ipynb
@@ -89,6 +90,7 @@ website:
           - experiments/22_scenario_results.ipynb
           - experiments/08_results.ipynb
           - experiments/09_robustness.ipynb
+          - experiments/23_your_method.ipynb
           - experiments/14_image_results.ipynb
           - guide/03_speed.ipynb
           - section: How the studies run
@@ -159,6 +161,13 @@ website:
               - evaluation/08_findings.ipynb
               - evaluation/09_template.ipynb
               - evaluation/16_pictures.ipynb
+              - evaluation/25_audit.ipynb
+              - evaluation/20_black_box.ipynb
+              - evaluation/21_concepts.ipynb
+              - evaluation/22_looks.ipynb
+              - evaluation/23_interventions.ipynb
+              - evaluation/24_support.ipynb
+              - evaluation/26_audit_report.ipynb
           - section: Inside the estimators
             contents:
               - core/00_validation.ipynb
@@ -211,5 +220,6 @@ website:
               - cli/05_comparing.ipynb
               - cli/06_explaining.ipynb
               - cli/07_studies.ipynb
+              - cli/09_auditing.ipynb
           - guide/04_contributing.ipynb
           - guide/05_site.ipynb

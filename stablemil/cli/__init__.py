@@ -13,6 +13,7 @@ from typing import Annotated
 import typer
 
 import stablemil
+from .auditing import audit
 from .comparing import evaluate
 from .console import console as _console
 from .describing import info
@@ -29,7 +30,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
     epilog="Start with: stablemil info FILE",
 )
-for _command in (info, evaluate, fit, predict, explain, demo, reproduce):
+for _command in (info, evaluate, fit, predict, explain, audit, demo, reproduce):
     app.command()(_console()(_command))
 
 

@@ -16,7 +16,7 @@ import typer
 
 from stablemil.cli.console import (
     MISTAKES,
-    check_output,
+    check_outputs,
     describe_error,
     one_line,
     say,
@@ -171,19 +171,6 @@ def _write_study(
         found.write_report(report, title=title, notes=reading.skipped)
         say(f"Wrote the report to {report}")
 
-
-def _check_outputs(paths: dict[str, Path | None], inputs: list[Path | None]) -> None:
-    taken = set()
-    for flag, path in paths.items():
-        if path is None:
-            continue
-        check_output(path, inputs, flag)
-        if flag == "--predictions":
-            table_path(path, inputs, flag)
-        if path.resolve() in taken:
-            raise typer.BadParameter("another output goes to the same file", param_hint=flag)
-        taken.add(path.resolve())
-
 # %% ../../nbs/cli/05_comparing.ipynb #7beb5ff6
 _USUAL = ("StableMIL", "MeanLogistic", "SummaryForest", "MILES", "MiFV")
 Methods = Annotated[
@@ -234,7 +221,7 @@ def evaluate(
     """
     inputs = [file, flags.labels]
     path = table_path(output, inputs)
-    _check_outputs({"--output": path, "--predictions": predictions, "--report": report}, inputs)
+    check_outputs({"--output": path, "--predictions": predictions, "--report": report}, inputs)
     names = [name for given in methods or _USUAL for name in given.split(",")]
     models = make_models(names, settings, seed, device)
     reading = read_labelled(file, flags)

@@ -31,7 +31,7 @@ def audit_verdict(concepts: pd.DataFrame, accuracy: float, forecast: float) -> s
         it = "it" if len(shortcuts) == 1 else "they"
         return (
             f"The model leans on {count(len(shortcuts), 'shortcut')} ({', '.join(shortcuts)}): if "
-            f"{it} changed sides, its accuracy would go from {accuracy:.0%} to about {forecast:.0%}."
+            f"{it} changed sides, accuracy would go from {accuracy:.0%} to about {forecast:.0%}."
         )
     if len(unclear):
         return (
@@ -90,12 +90,13 @@ _CARD = """
 <p class="quiet">{{ c.instances | counted("instance", "instances") if c.instances
   else "Something that colours every instance of a bag, such as a stain" }}</p>
 {% for side, share in [(positive, c.held_by_positive), ("otherwise", c.held_by_negative)] %}
-<div class="line"><span>Bags labelled {{ side }} that hold it</span><b>{{ share | percent }}</b></div>
-{{ bar(share) }}
+<div class="line"><span>Bags labelled {{ side }} that hold it</span>
+<b>{{ share | percent }}</b></div>{{ bar(share) }}
 {% endfor %}
 <p>It turns {{ c.lean | abs | percent }} of the model's calls
 {{ "to" if c.lean > 0 else "away from" }} {{ positive }}.
-{% if c.defying_bags and c.labels != "supported" %}In the {{ c.defying_bags | counted("bag", "bags") }}
+{% if c.defying_bags and c.labels != "supported" %}
+In the {{ c.defying_bags | counted("bag", "bags") }}
 where it disagrees with the label, the model is right for {{ c.defying_accuracy | percent }}.
 {% endif %}</p>
 {% if c.features %}<h4>What sets it apart, in standard deviations</h4>{% endif %}
@@ -133,8 +134,8 @@ _BODY = """
 <p class="headline{{ ' doubt' if doubts }}">{{ verdict }}</p>
 {% if doubts %}
 <h2>What the model should not, or may not, rely on</h2>
-{% if has_forecast %}<p class="quiet">The forecast of {{ forecast | percent }} has a 95% interval from
-{{ interval_ends[0] | percent }} to {{ interval_ends[1] | percent }}.</p>{% endif %}
+{% if has_forecast %}<p class="quiet">The forecast of {{ forecast | percent }} has a 95%
+interval from {{ interval_ends[0] | percent }} to {{ interval_ends[1] | percent }}.</p>{% endif %}
 <div class="cards">{% for c in doubts %}{{ concept_card(c) }}{% endfor %}</div>
 {% endif %}
 {% if causes %}
@@ -169,8 +170,8 @@ _BODY = """
 kind that the labels themselves point to, found without the audited model.
 <dt>Lean<dd>The share of calls that change to {{ positive }} when a bag has the concept, in a real
 amount, in place of as many ordinary instances. Below zero, calls change the other way.
-<dt>Refuted<dd>Some bags hold it and have the other label, and the witness tells those from the rest.
-The AUC says how well. Intervals allow for the number of concepts.
+<dt>Refuted<dd>Some bags hold it and have the other label, and the witness tells those from the
+rest. The AUC says how well. Intervals allow for the number of concepts.
 <dt>Shortcut<dd>The model leans on it, and the labels refute it. An audit that finds none is no
 proof of safety: an artefact in every positive bag and no other looks just like a cause.
 </dl>

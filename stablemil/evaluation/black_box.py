@@ -60,7 +60,7 @@ def _takes_batches(module: nn.Module, bags: Bags, n_classes: int) -> bool:
         problems.append(f"it gives {width} numbers")
     raise ValueError(
         f"The module must give one answer for a bag. Given (instances, features), {problems[0]}. "
-        f"Given a batch of one bag, {problems[1]}. Wrap it in a function from bags to probabilities."
+        f"Given a batch of one bag, {problems[1]}. Wrap it in a function that gives probabilities."
     )
 
 # %% ../../nbs/evaluation/20_black_box.ipynb #46a6fbc1

@@ -24,8 +24,8 @@ from ..baselines.miles import MILES
 from ..baselines.miles_plus import MILESPlus
 from ..baselines.misvm import MiSVM
 from ..baselines.summary_forest import SummaryForest
-from ..core.leaks import SiteWarning
-from ..core.validation import WeakSignalWarning
+from ..core.validation import CautionWarning
+from ..core.wrappers import layers
 from ..data.bags import Array, Bags
 from ..data.shifts import Task
 from ..evaluation.metrics import evaluate_fitted
@@ -58,9 +58,10 @@ def _fit(model: Any, bags: Bags, y: Array, test_bags: Bags, **extras: Any) -> An
     if getattr(model, "sees_test_features", False):
         extras["test_bags"] = test_bags
     with warnings.catch_warnings():
-        for expected in (SiteWarning, WeakSignalWarning):  # some tasks are built to deserve them
-            warnings.simplefilter("ignore", expected)
-        return model.fit(bags, y, **extras)
+        warnings.simplefilter("ignore", CautionWarning)  # some tasks are built to deserve them
+        model.fit(bags, y, **extras)
+    vars(layers(model)[-1]).pop("cautions_", None)  # or scoring would repeat them
+    return model
 
 # %% ../../nbs/experiments/03_methods.ipynb #7e0ccfdd
 def _measure(make: Callable[..., Any], sites: bool, task: Task, seed: int) -> dict[str, float]:
