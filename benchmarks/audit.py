@@ -16,7 +16,9 @@ from attention import Attention
 
 from stablemil import StableMIL
 from stablemil.baselines import MILES, MeanLogistic
+from stablemil.evaluation import audit as auditing
 from stablemil.evaluation import audit_model
+from stablemil.evaluation.support import find_witnesses
 from stablemil.experiments.robustness import robustness_task
 
 SOURCES = ("digits-pixels", "newsgroups", "digits-gradients")
@@ -37,7 +39,20 @@ def fitted_models(train):
         yield type(model).__name__, model.fit(train.bags, train.y), model.predict
 
 
+def once(search):
+    """The search for witnesses owes nothing to the model, so only a task's first audit runs it."""
+    found = {}
+
+    def remembered(*arguments, among=None):
+        if (among is None) not in found:
+            found[among is None] = search(*arguments, among=among)
+        return found[among is None]
+
+    return remembered
+
+
 def audited(task):
+    auditing.find_witnesses = once(find_witnesses)
     bags, y = task.unshifted.bags[:N_AUDITED], task.unshifted.y[:N_AUDITED]
     for name, model, call in fitted_models(task.train):
         before, after = ((call(s.bags) == s.y).mean() for s in (task.unshifted, task.test))
@@ -66,14 +81,13 @@ def summarise(runs):
         error = (some.forecast - some.after).abs().median()
         print(f"Median error of the forecast for {name}: {error:.3f}")
     print(fooled.groupby("shift").flagged.agg(["sum", "size"]))
-    print(
-        "Median cost, in predictions:", runs.groupby("model").predictions.median().round().to_dict()
-    )
+    costs = runs.query("model == 'ABMIL'").predictions.quantile([0, 0.5, 1]).round().tolist()
+    print(f"Least, median and greatest cost for ABMIL, in predictions: {costs}")
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    path, seed = Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 0
+    path, seed = Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 1
     runs = pd.read_csv(path) if path.exists() else pd.DataFrame(columns=["number"])
     for number, (_, source, shift) in enumerate(product(range(2), SOURCES, SHIFTS)):
         if number not in set(runs.number):

@@ -21,7 +21,7 @@ from .findings import already_said
 from ..stable.algorithm import learn
 from ..stable.calibration import auc
 from ..stable.folds import make_cohort
-from ..stable.model import Rule, unpooled
+from ..stable.model import Model, unpooled
 from ..stable.scanning import held_out_scores
 from ..stable.settings import REAL_WITNESS, WEAK, Settings
 
@@ -36,8 +36,11 @@ class Witnesses:
     scores: Array | None  # per bag; None if nothing predicts the label
 
 
-def _are_witnesses(rule: Rule, bags: Bags, fold: Array) -> Array:
-    return unpooled(rule, held_out_scores(rule.detectors, SEARCH.device, bags, fold)) > 0
+def _are_witnesses(model: Model, bags: Bags, fold: Array) -> Array:
+    """The instances that score half as high as the top of a typical positive bag."""
+    rule = model.rule
+    scores = unpooled(rule, held_out_scores(rule.detectors, SEARCH.device, bags, fold))
+    return scores > (rule.intercepts[0] + model.cause_from) / 2
 
 
 def find_witnesses(
@@ -52,7 +55,7 @@ def find_witnesses(
         model = learn(cohort, SEARCH, rng)
         if model.trust < WEAK:
             return Witnesses(np.zeros(bags.n_instances, dtype=bool), None)
-        found = map_bags(partial(_are_witnesses, model.rule), bags, cohort.fold)
+        found = map_bags(partial(_are_witnesses, model), bags, cohort.fold)
     return Witnesses(np.concatenate(found), model.out_of_fold)
 
 # %% ../../nbs/evaluation/24_support.ipynb #bc300487
@@ -61,14 +64,8 @@ RARE = 0.03  # of a class; no more exceptions than this are taken for wrong labe
 
 
 def holders_of(shares: Array, favoured: Array) -> Array:
-    """The bags whose share is above the cut that best marks out the `favoured` bags."""
-    cuts = np.unique(shares)[1:]
-    if not len(cuts):
-        return shares > 0
-    below = [
-        np.searchsorted(np.sort(shares[side]), cuts) / side.sum() for side in (~favoured, favoured)
-    ]
-    return shares >= cuts[np.argmax(below[0] - below[1])]
+    """The bags whose share is nearer to that of the `favoured` bags than to that of the others."""
+    return shares > (shares[favoured].mean() + shares[~favoured].mean()) / 2
 
 
 def auc_interval(
