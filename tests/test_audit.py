@@ -131,7 +131,7 @@ class Top(torch.nn.Module):
         self.drop = torch.nn.Dropout(0.5)
 
     def forward(self, x):
-        x = x[0].T.T if "batched" in self.form else x
+        x = x[0] if "batched" in self.form else x
         if x.ndim != 2:
             raise RuntimeError("wrong shape")
         logit = 3 * (self.norm(self.drop(x[:, [1]])).max() - 4)

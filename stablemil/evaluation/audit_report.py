@@ -93,8 +93,9 @@ _CARD = """
 <div class="line"><span>Bags labelled {{ side }} that hold it</span>
 <b>{{ share | percent }}</b></div>{{ bar(share) }}
 {% endfor %}
-<p>It turns {{ c.lean | abs | percent }} of the model's calls
-{{ "to" if c.lean > 0 else "away from" }} {{ positive }}.
+<p>{% if c.role == "missed" %}The model makes no clear use of it.
+{% else %}It turns {{ c.lean | abs | percent }} of the model's calls
+{{ "to" if c.lean > 0 else "away from" }} {{ positive }}.{% endif %}
 {% if c.defying_bags and c.labels != "supported" %}
 In the {{ c.defying_bags | counted("bag", "bags") }}
 where it disagrees with the label, the model is right for {{ c.defying_accuracy | percent }}.
@@ -106,10 +107,10 @@ where it disagrees with the label, the model is right for {{ c.defying_accuracy 
 {% endfor %}
 <h4>Examples</h4>
 {% for each in c.examples %}
-{% if not c.instances %}<div class="quiet">{{ each.bag }}</div>
+{% if not c.instances %}<div class="quiet">Bag {{ each.bag }}</div>
 {% elif each.image %}<img class="thumb" alt="{{ each.bag }}, instance {{ each.name }}"
  title="{{ each.bag }}, instance {{ each.name }}" src="{{ each.image }}">
-{% else %}<div class="quiet">{{ each.bag }}
+{% else %}<div class="quiet">Bag {{ each.bag }}
 {{- " at " ~ each.xy if each.xy else ", instance " ~ each.name }}</div>{% endif %}
 {% endfor %}
 {% if c.role != "cause" and c.role != "missed" %}<h4>What to do next</h4><p>
