@@ -21,8 +21,10 @@ from . import baselines, deep
 from .core.estimator import BagClassifier
 from .core.kernels import resolve_device
 from .core.saving import ModelFileError, read_checked, read_header
+from .core.steps import put_together
 from .core.trees import Trees
 from .core.values import Unpacker
+from .core.wrappers import layers
 from .stable.default import StableMIL
 from .stable.earlier import Pooled
 from .stable.model import Model, Rule
@@ -58,6 +60,8 @@ class _ModelUnpacker(Unpacker):
     def other(self, node: dict[str, Any]) -> Any:
         if node["type"] == "encoder":
             return self._encoder(node["class"])
+        if node["type"] == "pipeline":
+            return put_together(self.unpack(node["parts"]))
         if node["type"] not in ("record", "estimator"):
             raise self._unknown(f"a value of type {node['type']!r}")
         if node["class"] not in CLASSES:
@@ -116,7 +120,7 @@ def load(
     encoder: torch.nn.Module | None = None,
     device: str | None = None,
 ) -> Any:
-    """Read a model that `model.save(path)` wrote. No code in the file is run.
+    """Read a model or a pipeline that `save` wrote. No code in the file is run.
 
     - `encoder`: for a deep model that was given its own `encoder`, a module built in the same way.
       The trained weights come from the file.
@@ -132,7 +136,8 @@ def load(
     try:
         unpacker = _ModelUnpacker(safetensors.numpy.load(data), str(path), encoder, device)
         model = unpacker.unpack(header["model"])
-        if not isinstance(model, BagClassifier) or not hasattr(model, "classes_"):
+        core = layers(model)[-1]
+        if not isinstance(core, BagClassifier) or not hasattr(core, "classes_"):
             raise ValueError("it holds no fitted model")
     except ModelFileError:
         raise

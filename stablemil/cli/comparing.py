@@ -16,11 +16,13 @@ import typer
 
 from stablemil.cli.console import (
     MISTAKES,
+    check_obs_path,
     check_output,
     describe_error,
     one_line,
     say,
     table_path,
+    write_obs,
     write_result,
 )
 from stablemil.cli.methods import (
@@ -31,10 +33,11 @@ from stablemil.cli.methods import (
     Sensitivity,
     Settings,
     blaming,
+    for_bags,
     make_models,
     set_pos_label,
 )
-from .reading import File, Flags, read_labelled, reads_bags
+from .reading import File, Flags, Obs, read_labelled, reads_bags
 
 # %% ../../nbs/cli/05_comparing.ipynb #055c8360
 class Protocol(StrEnum):
@@ -98,6 +101,7 @@ def _run(protocol: Protocol, methods: dict[str, Any], reading: Any, **options: A
     n_folds = options.pop("n_folds")
     options |= {"groups": bags.patients, "sites": bags.sites}
     options["instance_labels"] = _marked_causes(bags, reading.y, *methods.values())
+    methods = {name: for_bags(model, bags) for name, model in methods.items()}
     if protocol == Protocol.sites:
         runs = leave_one_site_out(methods, bags, reading.y, **options)
     else:
@@ -156,6 +160,7 @@ def _study(protocol: Protocol, model: Any, reading: Any, **options: Any) -> Any:
 
     marks = _marked_causes(reading.bags, reading.y, model)
     by: Any = str(protocol)
+    model = for_bags(model, reading.bags)
     return cross_val_explain(
         model, reading.bags, reading.y, by=by, instance_labels=marks, **options
     )
@@ -221,6 +226,7 @@ def evaluate(
     report: Annotated[
         Path | None, typer.Option(help="An .html file for the first method's evidence.")
     ] = None,
+    obs: Obs = None,
     sensitivity: Sensitivity = None,
     pos_label: PosLabel = None,
     settings: Settings = None,
@@ -235,6 +241,7 @@ def evaluate(
     inputs = [file, flags.labels]
     path = table_path(output, inputs)
     _check_outputs({"--output": path, "--predictions": predictions, "--report": report}, inputs)
+    check_obs_path(obs, file, [*inputs, path, predictions, report])
     names = [name for given in methods or _USUAL for name in given.split(",")]
     models = make_models(names, settings, seed, device)
     reading = read_labelled(file, flags)
@@ -247,7 +254,7 @@ def evaluate(
     protocols = _protocols(by, reading.bags, reading.y, folds)
     options = {"n_folds": folds, "random_state": seed}
     first = None
-    if predictions or report or sensitivity:
+    if predictions or report or obs or sensitivity:
         name, model = next(iter(models.items()))
         say(f"Explaining {name} out of fold...")
         with blaming(settings):
@@ -256,6 +263,8 @@ def evaluate(
             )
         show(f"{found!r}\n")
         _write_study(found, reading, file, predictions, report)
+        if obs is not None:
+            write_obs(file, found.instances, obs)
         if repeats == 1:
             first = found.runs.drop(columns="task").assign(method=name)
     tables = []

@@ -25,7 +25,23 @@ def tally(values: list[Any], most: int = 8) -> str:
     return ", ".join(shown) + (f", and {len(counts) - most:,} more" if counts[most:] else "")
 
 # %% ../../nbs/cli/03_describing.ipynb #9caeb15d
+def _recipe(recipe: dict[str, Any] | None) -> str | None:
+    from stablemil.data.bags import READ_WITH
+
+    if recipe is None:
+        return None
+    shown = {k: v for k, v in recipe.items() if k not in ("kind", READ_WITH) and v is not None}
+    if "arcsinh" in recipe:
+        cofactor = shown.pop("arcsinh", None)
+        shown["transform"] = "none" if cofactor is None else f"arcsinh(x / {cofactor:g})"
+    return ", ".join([str(recipe.get("kind")), *(f"{k} {v}" for k, v in shown.items())])
+
+
 def _features(bags: Any) -> str:
+    from stablemil.data.bags import is_plain_text
+
+    if is_plain_text(bags):
+        return "TF-IDF, learned from the training bags, unless --encoder names an encoder"
     text = " x ".join(f"{n:,}" for n in bags.instance_shape)
     names = list(bags.feature_names or ())
     if bags.is_sparse:
@@ -53,6 +69,7 @@ def _about_bags(file: Path, flags: Flags) -> list[tuple[str, Any]]:
         ("Bags", f"{len(bags):,}, such as {', '.join(map(repr, bags.ids[:3].tolist()))}"),
         ("Instances", f"{bags.n_instances:,} ({spread}){details}"),
         ("Features", _features(bags)),
+        ("Made from", _recipe(bags.recipe)),
         ("Labels", "none" if y is None else tally(y.tolist())),
         ("Positive", None if y is None else _positive(bags, y)),
         ("Patients", None if bags.patients is None else f"{len(set(bags.patients.tolist())):,}"),
@@ -82,14 +99,21 @@ def _is_model(file: Path) -> bool:
 
 def _about_model(file: Path) -> list[tuple[str, Any]]:
     from stablemil import load
+    from stablemil.core.wrappers import entrance, steps_and_core
 
-    model = load(file)
-    names = ", ".join(map(str, getattr(model, "feature_names_in_", [])[:30]))
+    whole = load(file)
+    first = entrance(whole)
+    steps, model = steps_and_core(whole)
+    names = ", ".join(map(str, getattr(first, "feature_names_in_", [])[:30]))
+    expected = count(first.n_features_in_, "feature") + (names and f", starting {names}")
+    is_text = (first.recipe_ or {}).get("kind") == "text"
     return [
         ("Method", type(model).__name__),
         ("Settings", describe_parameters(model)),
         ("Classes", describe_classes(model)),
-        ("Expects", count(model.n_features_in_, "feature") + (names and f", starting {names}")),
+        *(("Step", getattr(step, "transformer", step)) for step in steps),
+        ("Expects", "a table of text" if is_text else expected),
+        ("Made from", _recipe(first.recipe_)),
         ("Threshold", model.decision_threshold_ and f"{model.decision_threshold_:.3g}"),
         *(("Warning", text) for text in model.cautions_),
     ]

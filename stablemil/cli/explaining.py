@@ -12,14 +12,23 @@ from typing import Annotated, Any
 
 import typer
 
-from .console import check_output, say, table_path, write_result
+from stablemil.cli.console import (
+    check_obs_path,
+    check_output,
+    say,
+    table_path,
+    write_obs,
+    write_result,
+)
 from .fitting import LoadDevice, TableOutput
 from .methods import describe_classes
-from .reading import File, Flags, ModelFile, known_labels, read, reads_bags
+from .reading import File, Flags, ModelFile, Obs, known_labels, read, reads_bags
 from ..data.files.request import count
 
 # %% ../../nbs/cli/06_explaining.ipynb #5e3f341a
-def _tables(model: Any, bags: Any, found: Any, top: int | None) -> Iterator[Any]:
+def _tables(
+    model: Any, bags: Any, found: Any, top: int | None, kept: list[Any] | None
+) -> Iterator[Any]:
     from tqdm import tqdm
 
     from stablemil.evaluation.findings import explain_in_parts, instance_table
@@ -29,10 +38,12 @@ def _tables(model: Any, bags: Any, found: Any, top: int | None) -> Iterator[Any]
             if found is not None:
                 found.add(part)
             table = instance_table(model, part)
+            if kept is not None:
+                kept.append(table)
             if top is not None:
-                table = table.assign(owner=part.bags.owners)
-                table = table.sort_values(["owner", "score"], ascending=[True, False])
-                table = table.groupby("owner").head(top).drop(columns="owner")
+                ranked = table[["score"]].assign(owner=part.bags.owners)
+                ranked = ranked.sort_values(["owner", "score"], ascending=[True, False])
+                table = table.loc[ranked.groupby("owner").head(top).index]
             bar.update(len(part.bags))
             yield table
 
@@ -86,6 +97,7 @@ def explain(
     report: Report = None,
     no_report: Annotated[bool, typer.Option("--no-report", help="Write only the table.")] = False,
     top: Top = None,
+    obs: Obs = None,
     device: LoadDevice = None,
 ) -> None:
     """Write a table with one row per instance, and an HTML report.
@@ -95,26 +107,38 @@ def explain(
     """
     inputs = [model_file, file, flags.labels]
     wants_table, output, report = destinations(output, report, no_report, inputs)
+    check_obs_path(obs, file, [*inputs, output, report])
+    import pandas as pd
+
     from stablemil import load
-    from stablemil.core.validation import check_bags
-    from stablemil.evaluation.calls import calls_of, training_caution
+    from stablemil.core.wrappers import layers
+    from stablemil.evaluation.calls import calls_of, training_caution, unwrapped
     from stablemil.evaluation.findings import MAX_BAGS, Findings, check_explains
 
     model = load(model_file, device=device)
-    check_explains(model)
+    check_explains(layers(model)[-1])
     reading = read(file, flags, model)
-    bags = check_bags(reading.bags, model)
+    model, bags, described = unwrapped(model, reading.bags)
     say(f"{describe_classes(model)} Explaining {count(len(bags), 'bag')}...")
     calls = calls_of(model, bags)
     if calls.trained_on is not None and calls.trained_on.any():
         say(f"Warning: {training_caution(calls)}")
-    found = report and Findings(calls, bags, known_labels(reading.y, model), MAX_BAGS)
-    tables = _tables(model, bags, found, top)
+    found = report and Findings(calls, described, known_labels(reading.y, model), MAX_BAGS)
+    kept: list[Any] = []
+    tables = _tables(model, bags, found, top, kept if obs else None)
     heading = f"Evidence report: {file.resolve().name}", reading.skipped
+
+    def finish() -> None:
+        _finish(tables, found, report, *heading)
+        if obs is not None:
+            for _ in tables:  # whatever a closed pipe left unread
+                pass
+            write_obs(file, pd.concat(kept), obs)
+
     try:
         if wants_table:
             write_result(tables, output, "the table of instances")
     except BrokenPipeError:
-        _finish(tables, found, report, *heading)
+        finish()
         raise
-    _finish(tables, found, report, *heading)
+    finish()

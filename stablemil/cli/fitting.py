@@ -23,6 +23,7 @@ from stablemil.cli.methods import (
     Settings,
     blaming,
     describe_classes,
+    for_bags,
     make_models,
     set_pos_label,
 )
@@ -54,6 +55,16 @@ def _extras(model: Any, bags: Any, test_file: Path | None, flags: Flags) -> dict
     return extras
 
 # %% ../../nbs/cli/04_fitting.ipynb #c63707ed
+def _fitted(model: Any, bags: Any, y: Any, extras: dict[str, Any]) -> Any:
+    whole = for_bags(model, bags)
+    if whole is not model:
+        bags = whole[0].fit_transform(bags, y)
+        if "test_bags" in extras:
+            extras["test_bags"] = whole[0].transform(extras["test_bags"])
+    model.fit(bags, y, **extras)
+    return whole
+
+
 @reads_bags
 def fit(
     file: File,
@@ -84,6 +95,9 @@ def fit(
         raise typer.BadParameter(f"{name} does not adapt to test bags", param_hint="--test-bags")
     if test_bags is not None and sensitivity is not None:
         raise typer.BadParameter("it cannot be used with --test-bags", param_hint="--sensitivity")
+    from stablemil.core.saving import save
+    from stablemil.core.wrappers import layers
+
     reading = read_labelled(file, flags)
     set_pos_label({name: model}, pos_label, reading.y)
     extras = _extras(model, reading.bags, test_bags, flags)
@@ -91,18 +105,23 @@ def fit(
     say(f"Fitting {name}...")
     with blaming(settings):
         if sensitivity is None:
-            model.fit(reading.bags, reading.y, **extras)
+            whole = _fitted(model, reading.bags, reading.y, extras)
         else:
             from stablemil.evaluation import fit_for_sensitivity
 
-            model = fit_for_sensitivity(
-                model, reading.bags, reading.y, sensitivity, random_state=seed
+            whole = fit_for_sensitivity(
+                for_bags(model, reading.bags),
+                reading.bags,
+                reading.y,
+                sensitivity,
+                random_state=seed,
             )
+            model = layers(whole)[-1]
             say(f"Bags are called positive from a probability of {model.decision_threshold_:.3g}.")
     say(f"Fitted in {time.perf_counter() - start:.1f} s. {describe_classes(model)}")
     if hasattr(model, "describe"):
         say(model.describe())
-    model.save(output)
+    save(whole, output)
     say(f"Saved the model to {output}")
 
 # %% ../../nbs/cli/04_fitting.ipynb #689733c7
@@ -111,9 +130,11 @@ def prediction_table(model: Any, bags: Any, labels: list[Any] | None) -> Any:
     import pandas as pd
 
     from stablemil.core.validation import check_bags
+    from stablemil.core.wrappers import as_it_sees
     from stablemil.evaluation.calls import calls_of
 
-    calls = calls_of(model, check_bags(bags, model))
+    model, seen = as_it_sees(model, bags)
+    calls = calls_of(model, check_bags(seen, model))
     columns = {"bag": bags.ids, "prediction": model.classes_[calls.called]}
     columns |= {f"probability_{name}": calls.chances[:, i] for i, name in enumerate(model.classes_)}
     known = {"label": labels, "patient": bags.patients, "site": bags.sites}

@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['METHODS', 'Setting', 'METHOD_NAMES', 'Settings', 'PosLabel', 'Sensitivity', 'Seed', 'Device', 'method_name',
-           'parse_setting', 'describe_parameters', 'make_models', 'blaming', 'set_pos_label', 'describe_classes']
+           'parse_setting', 'describe_parameters', 'make_models', 'blaming', 'set_pos_label', 'for_bags',
+           'describe_classes']
 
 # %% ../../nbs/cli/02_methods.ipynb #40f469b4
 import ast
@@ -122,6 +123,14 @@ def set_pos_label(models: dict[str, Any], given: list[str] | None, y: Any) -> No
     if chosen:
         for model in models.values():
             model.set_params(pos_label=chosen if len(chosen) > 1 else chosen[0])
+
+
+def for_bags(model: Any, bags: Any) -> Any:
+    """The model, behind a step that learns a vocabulary if the bags are plain text."""
+    from stablemil.core.recipes import with_tfidf
+    from stablemil.data.bags import is_plain_text
+
+    return with_tfidf(model) if is_plain_text(bags) else model
 
 
 def describe_classes(model: Any) -> str:

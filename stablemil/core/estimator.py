@@ -24,7 +24,7 @@ from sklearn.utils.validation import check_is_fitted
 from .cautions import find_cautions
 from .kernels import own_precision
 from .ranges import fingerprints, usual_range, usual_traits
-from .saving import save_model
+from .saving import save
 from stablemil.core.several_classes import (
     Treatment,
     causal_classes,
@@ -38,6 +38,7 @@ from stablemil.core.validation import (
     CautionWarning,
     check_bags,
     check_classes,
+    check_has_features,
     check_per_bag,
     check_seed,
     class_codes,
@@ -109,6 +110,7 @@ class BagClassifier(ClassifierMixin, BaseEstimator, ABC):
     ) -> Iterator[tuple[Bags, Array]]:
         """Check the input and forget any earlier fit, which comes back if this one fails."""
         bags = check_bags(bags)
+        check_has_features(bags)
         check_seed(getattr(self, "random_state", None))
         labels = check_per_bag(y, bags, "label")
         classes = check_classes(labels, self._min_bags_per_class)
@@ -230,7 +232,7 @@ class BagClassifier(ClassifierMixin, BaseEstimator, ABC):
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the fitted model to a file, which `stablemil.load` reads."""
-        save_model(self, path)
+        save(self, path)
 
     def _learned(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name.endswith("_")}

@@ -13,13 +13,14 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import sparse
-from sklearn.base import BaseEstimator, TransformerMixin, clone
+from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin, clone
+from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.utils.validation import check_is_fitted
 
 from .streaming import check_memory, even_rows, gather, pieces
-from .validation import check_per_bag, instance_limit, match_columns
+from .validation import check_origin, check_per_bag, instance_limit, match_columns
 from .wrappers import outline
-from ..data.bags import Array, Bags
+from ..data.bags import Array, Bags, is_plain_text
 from ..data.stacking import align_columns
 
 # %% ../../nbs/core/15_transformer.ipynb #67fad0c7
@@ -40,7 +41,14 @@ def _stacked(bags: Any, ids: list[Any]) -> Any:
     return table.reshape(len(table), -1) if table.ndim > 2 else table
 
 
+def _sentences(bags: Bags) -> Array:
+    assert bags.annotations is not None
+    return bags.annotations["text"].to_numpy(dtype=object)
+
+
 def _tables(layout: Bags, bags: Any) -> Iterator[Any]:
+    if is_plain_text(layout):
+        return iter([_sentences(layout)])
     if isinstance(bags, Bags):
         return (table for _, table in pieces(bags))
     return iter([_stacked(bags, layout.ids.tolist())])
@@ -63,11 +71,14 @@ def _named(table: Any, given: Any, wanted: Array | None) -> Any:
 class InstanceTransformer(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
     """Applies a scikit-learn transformer to every instance, and returns `Bags`.
 
-    Ids, patients, sites and the details of instances are kept. The fitted copy is `transformer_`.
+    Ids, patients, sites and the details of instances are kept. The fitted copy is `transformer_`,
+    and `recipe_` is that of the training bags. Bags of plain text give it their sentences.
 
     - `transformer`: it gets one row per instance, and each one's bag label as its target.
     - `max_instances`: fit on at most this many, taken evenly from the largest bags; None for all.
     """
+
+    recipe_: dict[str, Any] | None = None
 
     def __init__(self, transformer: Any, *, max_instances: int | None = None) -> None:
         self.transformer, self.max_instances = transformer, max_instances
@@ -76,7 +87,10 @@ class InstanceTransformer(TransformerMixin, BaseEstimator, auto_wrap_output_keys
         """Fit a copy of the transformer to the instances of these bags."""
         layout, bags = outline(bags, strict=False)
         rows, _ = even_rows(layout.sizes, instance_limit(self.max_instances, layout))
-        if isinstance(bags, Bags):
+        names: Any = None
+        if is_plain_text(layout):
+            table = _sentences(layout)[rows]
+        elif isinstance(bags, Bags):
             table = gather(bags, rows, "Set max_instances.")
             names = bags.feature_names
         else:
@@ -87,6 +101,7 @@ class InstanceTransformer(TransformerMixin, BaseEstimator, auto_wrap_output_keys
         target = None if y is None else check_per_bag(y, layout, "label")[layout.owners[rows]]
         self.transformer_ = clone(self.transformer).fit(_named(table, names, wanted), target)
         self.columns_ = wanted
+        self.recipe_ = layout.recipe
         self.n_features_in_ = table.shape[1] if table.ndim > 1 else 1
         return self
 
@@ -105,6 +120,9 @@ class InstanceTransformer(TransformerMixin, BaseEstimator, auto_wrap_output_keys
         """The same bags in memory, with each instance transformed."""
         check_is_fitted(self)
         (layout, bags) = outline(bags, strict=False)
+        check_origin(layout, self)
+        if not is_plain_text(layout) and isinstance(self.transformer_, CountVectorizer):
+            raise ValueError("This step was fitted on sentences, but these bags hold none.")
         parts = []
         for table in _tables(layout, bags):
             parts.append(
@@ -115,4 +133,10 @@ class InstanceTransformer(TransformerMixin, BaseEstimator, auto_wrap_output_keys
         stacked = sparse.vstack(parts) if sparse.issparse(parts[0]) else np.concatenate(parts)
         if stacked.shape[0] != layout.n_instances:
             raise ValueError(f"{self.transformer} must return one row per instance.")
-        return layout.with_instances(stacked, getattr(parts[0], "columns", None))
+        return layout.with_instances(stacked, getattr(parts[0], "columns", self._names_out()))
+
+    def _names_out(self) -> Array | None:
+        """Words name their counts, and a scaled feature keeps its name."""
+        if isinstance(self.transformer_, CountVectorizer):
+            return self.transformer_.get_feature_names_out()
+        return self.columns_ if isinstance(self.transformer_, OneToOneFeatureMixin) else None

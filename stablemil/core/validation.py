@@ -4,8 +4,9 @@
 
 # %% auto #0
 __all__ = ['BagsLike', 'PositiveClassWarning', 'CautionWarning', 'WeakSignalWarning', 'warn_user', 'match_columns', 'Uncut',
-           'check_recipe', 'check_bags', 'check_per_bag', 'class_codes', 'check_instance_labels', 'check_classes',
-           'is_plainly_positive', 'positive_class', 'check_choice', 'check_positive', 'instance_limit', 'check_seed']
+           'check_recipe', 'check_origin', 'check_has_features', 'check_bags', 'check_per_bag', 'class_codes',
+           'check_instance_labels', 'check_classes', 'is_plainly_positive', 'positive_class', 'check_choice',
+           'check_positive', 'instance_limit', 'check_seed']
 
 # %% ../../nbs/core/00_validation.ipynb #232458b7
 import inspect
@@ -22,7 +23,7 @@ from numpy.typing import ArrayLike
 
 from .ranges import OutlierWarning, describe_unfamiliar, unfamiliar
 from .streaming import gather
-from ..data.bags import Array, Bags
+from ..data.bags import READ_WITH, Array, Bags, is_plain_text
 from ..data.stacking import align_columns, as_list, check_order, describe
 
 # %% ../../nbs/core/00_validation.ipynb #5e879044
@@ -108,7 +109,9 @@ def _with_columns(bags: BagsLike, wanted: Array) -> Bags:
     if bags.feature_names is None or (places := match_columns(bags.feature_names, wanted)) is None:
         return bags
     table = bags.matrix if bags.in_memory else gather(bags, np.arange(bags.n_instances))
-    return bags.with_instances(table[:, places], wanted)
+    matched = bags.with_instances(table[:, places], wanted)
+    matched.recipe = bags.recipe
+    return matched
 
 
 def check_recipe(given: dict[str, Any] | None, wanted: dict[str, Any] | None) -> None:
@@ -118,7 +121,7 @@ def check_recipe(given: dict[str, Any] | None, wanted: dict[str, Any] | None) ->
     differences = [
         f"{key} {given.get(key)!r} in place of {wanted.get(key)!r}"
         for key in wanted | given
-        if given.get(key) != wanted.get(key)
+        if key != READ_WITH and given.get(key) != wanted.get(key)
     ]
     if differences:
         raise ValueError(
@@ -127,10 +130,33 @@ def check_recipe(given: dict[str, Any] | None, wanted: dict[str, Any] | None) ->
         )
 
 
+def check_origin(bags: Any, fitted: Any) -> None:
+    """Refuse another recipe than the model's, and warn of a table that may lack its transform."""
+    given, wanted = getattr(bags, "recipe", None), getattr(fitted, "recipe_", None)
+    check_recipe(given, wanted)
+    cofactor = (wanted or {}).get("arcsinh")
+    if cofactor and given is None and getattr(bags, "feature_names", None):
+        warn_user(
+            f"The model was fitted on arcsinh(x / {cofactor:g}), and these bags do not say how "
+            "they were made. They are taken to be transformed already."
+        )
+
+
+def check_has_features(bags: Any) -> None:
+    """Raise a `ValueError` for sentences that have not been made into features."""
+    if is_plain_text(bags):
+        raise ValueError(
+            "These sentences have no features yet. Use stablemil.with_tfidf(model), which learns "
+            "a vocabulary from the training bags, or give read_bags an encoder."
+        )
+
+
 def check_bags(bags: BagsLike, fitted: Any = None) -> Bags:
     """Return valid `Bags`. With a `fitted` model, they match what it was fitted on."""
     bags = bags.bags if isinstance(bags, Uncut) else bags
-    check_recipe(getattr(bags, "recipe", None), getattr(fitted, "recipe_", None))
+    check_origin(bags, fitted)
+    if fitted is not None:
+        check_has_features(bags)
     if (columns := getattr(fitted, "feature_names_in_", None)) is not None:
         bags = _with_columns(bags, columns)
     if isinstance(bags, Bags):

@@ -24,6 +24,7 @@ from sklearn.base import clone
 from ..core.cautions import find_cautions
 from ..core.estimator import BagClassifier
 from ..core.ranges import OutlierWarning, describe_unfamiliar, unfamiliar
+from ..core.recipes import readable
 from ..core.several_classes import best_rows
 from ..core.streaming import bag_runs
 from stablemil.core.validation import (
@@ -34,7 +35,7 @@ from stablemil.core.validation import (
     class_codes,
     warn_user,
 )
-from ..core.wrappers import causal_labels, layers, outline, steps_and_core, subset
+from ..core.wrappers import as_it_sees, causal_labels, layers, outline, subset
 from ..data.bags import Bags
 from ..data.stacking import Array
 from .calls import Calls, call_bags, description
@@ -79,21 +80,13 @@ def _fit_folds(
     return runs
 
 
-def _as_it_sees(model: Any, bags: Any) -> tuple[Any, Any]:
-    """The classifier inside a pipeline or search, and the bags as they reach it."""
-    steps, core = steps_and_core(model)
-    for step in steps:
-        bags = step.transform(bags)
-    return core, bags
-
-
 def _predict(models: list[Any], folds: Array, bags: Any) -> tuple[Array, Array]:
     """Each bag's probabilities, and whether it is unfamiliar, under the model of its fold."""
     chances = np.empty((len(folds), len(models[0].classes_)))
     is_odd = np.zeros(len(folds), dtype=bool)
     for fold, model in enumerate(models):
         own = np.flatnonzero(folds == fold)
-        core, seen = _as_it_sees(model, subset(bags, own))
+        core, seen = as_it_sees(model, subset(bags, own))
         chances[own] = core.predict_proba(seen)
         if isinstance(core, BagClassifier):
             is_odd[own] = unfamiliar(check_bags(seen, core), core)
@@ -111,7 +104,7 @@ def _explain(models: list[Any], folds: Array, bags: Any, layout: Bags, name: Any
     parts = []
     for fold in np.unique(folds):
         own = np.flatnonzero(folds == fold)
-        core, seen = _as_it_sees(models[fold], subset(bags, own))
+        core, seen = as_it_sees(models[fold], subset(bags, own))
         rows = layout.rows_of(own)
         if not hasattr(core, "instance_scores"):
             parts.append(pd.DataFrame({"score": np.nan}, index=rows))
@@ -176,7 +169,8 @@ class OutOfFold:
 
     @cached_property
     def _findings(self) -> Findings:
-        findings = Findings(self._calls, self._layout, self.predictions["label"], MAX_BAGS)
+        described = readable(self.models[0], self._layout)
+        findings = Findings(self._calls, described, self.predictions["label"], MAX_BAGS)
         if self._calls.found and hasattr(layers(self.models[0])[-1], "instance_scores"):
             for part in self._parts():
                 findings.add(part)

@@ -64,13 +64,27 @@ def copies(share: float, sizes: Array) -> Array:
     return np.maximum(1, np.round(sizes * share / (1 - share))).astype(int)
 
 # %% ../../nbs/stable/27_evidence.ipynb #f9b9c40d
+_OWN_COLUMNS = {"bag", "position", "instance", "x", "y", "class", "score", "role", "copies"}
+_OWN_COLUMNS |= {"effect", "effect_low", "effect_high", "untreated_rate", "association"}
+
+
 def whereabouts(bags: Bags) -> dict[str, Array]:
-    """The columns that say which instance a row is about."""
+    """The columns that say which instance a row is about, and its annotations.
+
+    An annotation that is named like a column of `explain` gets `annotation_` before its name.
+    """
     owners, coords = bags.owners, bags.coords
     columns = {"bag": bags.ids[owners], "position": np.arange(len(owners)) - bags.offsets[owners]}
     if bags.instance_ids is not None:
         columns["instance"] = bags.instance_ids
-    return columns if coords is None else columns | {"x": coords[:, 0], "y": coords[:, 1]}
+    if coords is not None:
+        columns |= {"x": coords[:, 0], "y": coords[:, 1]}
+    for given, values in () if bags.annotations is None else bags.annotations.items():
+        name = str(given)
+        while name in _OWN_COLUMNS or name in columns:
+            name = f"annotation_{name}"
+        columns[name] = values.to_numpy()
+    return columns
 
 # %% ../../nbs/stable/27_evidence.ipynb #3154d5d0
 ASSOCIATED_FROM = 1 / 3  # an association at which one class holds twice as many as the other

@@ -11,7 +11,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -21,7 +21,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from .cells import tidy
-from .headers import Record, find_header, numbers_in, rank
+from .headers import Record, find_header, names_text, numbers_in, rank
 from .request import FileError, Request, count, quoted
 from .source import MAX_COLUMNS, check_limit
 from .tables import Table
@@ -55,6 +55,7 @@ class _Text:
     data: bytes
     separator: str
     width: int = 0  # not yet known
+    has_prose: bool = False  # then a cell may span lines, so every quote must close properly
 
     def is_comment(self, record: Record) -> bool:
         marked = record[0].lstrip().startswith(_COMMENT) and len(record) != self.width
@@ -65,7 +66,8 @@ class _Text:
     def records(self, start: int = 0) -> Iterator[tuple[int, list[str]]]:
         """The rows from this line on, each with its line; both count from 0."""
         lines = islice(io.TextIOWrapper(io.BytesIO(self.data), "utf-8", newline="\n"), start, None)
-        reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True)
+        strict = self.has_prose and self.separator != "\t"
+        reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True, strict=strict)
         line = start
         try:
             for record in reader:
@@ -87,7 +89,10 @@ def _mended(text: _Text, start: int, names: list[str] | None, width: int) -> byt
     ranks = [(r, p) for p, n in enumerate(names or ()) if (r := rank(n, "bag")) is not None]
     for line, record in text.records(start):
         spanning = [cell for cell in record if "\n" in cell] if "\n" in "".join(record) else []
-        if any(cell.partition("\n")[2].count(text.separator) >= width - 1 > 0 for cell in spanning):
+        swallows = any(
+            c.partition("\n")[2].count(text.separator) >= width - 1 > 0 for c in spanning
+        )
+        if swallows and not (text.has_prose and text.separator != "\t"):
             raise FileError(f"Line {line + 1} has a quote that is not closed in that row.")
         if len(record) < width or _used(record) > width:
             which = f"which starts {quoted(text.separator.join(record)[:40])}"
@@ -121,9 +126,18 @@ def _columns(body: Any, separator: str, width: int, block: int = 2**26) -> list[
     return table.take(np.delete(np.arange(len(table)), blank)).columns
 
 # %% ../../../nbs/data/files/07_delimited.ipynb #3a426bb0
-def _dialect(data: bytes) -> _Text:
+def _prose_separator(data: bytes, request: Request) -> str | None:
+    """Prose is full of commas and spaces, so only a header that names it shows the separator."""
+    header = data[: data.find(b"\n")].decode(errors="ignore")
+    separator = max(",\t;|", key=header.count)
+    return separator if any(names_text(cell, request) for cell in header.split(separator)) else None
+
+
+def _dialect(data: bytes, request: Request) -> _Text:
     if stated := re.match(rb'(?i)"?sep=([^\n"\x80-\xff])"?[,;\t]*\n', data):
         return _Text(b"\n" + data[stated.end() :], stated[1].decode())
+    if request.layout in (None, "header") and (stated_by := _prose_separator(data, request)):
+        return _Text(data, stated_by, has_prose=True)
     separator = _separator(data)
     if separator == " ":
         data = data.replace(b"\t", b" ")
@@ -170,12 +184,15 @@ def _body(text: _Text, line: int, names: list[str] | None, usual: int, width: in
 # %% ../../../nbs/data/files/07_delimited.ipynb #c265cfaa
 def read_delimited(data: bytes, request: Request) -> Table:
     """The table in this UTF-8 text."""
-    text = _dialect(data)
+    text = _dialect(data, request)
     head = list(islice(text.records(), _HEAD))
     text.width = Counter(len(record) for _, record in head).most_common(1)[0][0] if head else 0
     if text.separator != " " and (marked := list(islice(text.records(), _HEAD))) != head:
         head = marked if _commented_header(text, head[0][0], text.width) is None else head
-    start, names = find_header([record for _, record in head], request) if head else (0, None)
+    looked_at = [record for _, record in head]
+    if text.has_prose and head and not any(numbers_in(record) > 1 for record in looked_at):
+        looked_at, request = looked_at[:1], replace(request, layout="header")
+    start, names = find_header(looked_at, request) if head else (0, None)
     if start >= len(head):
         raise FileError("It has no rows of data.")
     line = head[start][0]

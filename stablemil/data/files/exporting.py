@@ -7,6 +7,7 @@ __all__ = ['write_bags']
 
 # %% ../../../nbs/data/files/19_exporting.ipynb #bbf83c51
 import os
+import warnings
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
@@ -16,10 +17,10 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from ..bags import Array, Bags
+from ..bags import Array, Bags, is_plain_text
 from .cells import narrowed
 from .packed import write_packed
-from .request import quoted
+from .request import SkippedWarning, quoted
 from .roles import suggests_role
 from .sheets import as_key
 from .writing import FilePath, atomic, write_table
@@ -30,6 +31,8 @@ def _check_table(bags: Bags, names: list[str]) -> None:
     advice = "A table cannot hold that; write an .npz file."
     if len(bags.instance_shape) > 1:
         raise ValueError(f"The instances have the shape {bags.instance_shape}. {advice}")
+    if is_plain_text(bags):
+        raise ValueError("The sentences have no features yet. Write an .npz file.")
     ids = pd.Index(["" if pd.isna(name) else as_key(name) for name in bags.ids.tolist()])
     for what, listed in (("bag id", ids), ("feature name", pd.Index(names))):
         bad = listed[listed.duplicated() | (listed == "")]
@@ -103,3 +106,7 @@ def write_bags(path: FilePath, bags: Any, y: Any = None) -> None:
         write_table(_parts(bags, _details(bags, y), float), path)
     else:
         raise ValueError(f"Cannot write {path}: end it in .npz, .parquet, .csv, .tsv or .csv.gz.")
+    lost = [what for what in ("recipe", "annotations") if getattr(bags, what) is not None]
+    if lost and not name.endswith(".npz"):
+        note = f"{path} lacks the bags' {' and '.join(lost)}, which only an .npz file keeps."
+        warnings.warn(note, SkippedWarning, stacklevel=2)

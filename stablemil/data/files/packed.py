@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
 from ..bags import Array, Bags
@@ -24,7 +25,7 @@ from .writing import atomic
 
 # %% ../../../nbs/data/files/17_packed.ipynb #dbc22225
 MANIFEST = "bags.json"
-VERSION = 1
+VERSION = 2
 _DETAILS = ("patients", "sites", "instance_ids", "instance_labels", "coords", "feature_names")
 
 
@@ -36,9 +37,24 @@ def _as_json(values: Any, name: str) -> list[Any]:
     return plain
 
 
+def _annotation_members(table: pd.DataFrame) -> dict[str, Array]:
+    members = {}
+    for number, (_, column) in enumerate(table.items()):
+        name = f"annotation_{number}"
+        if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
+            members[name] = column.to_numpy()
+            continue
+        members[name], distinct = pd.factorize(column)
+        plain = [v if isinstance(v, str | int | float) else str(v) for v in distinct.tolist()]
+        members[f"{name}_values"] = objects(plain)
+    return members
+
+
 def _members(bags: Bags, y: Array | None) -> tuple[dict[str, Array], dict[str, list[Any]]]:
     values = {"sizes": bags.sizes, "ids": bags.ids, "y": y}
     values |= {name: getattr(bags, name) for name in _DETAILS}
+    if bags.annotations is not None:
+        values |= _annotation_members(bags.annotations)
     if bags.is_sparse:
         values |= {name: getattr(bags.instances, name) for name in ("data", "indices", "indptr")}
     arrays = {
@@ -53,7 +69,11 @@ def write_packed(path: Path, bags: Bags, y: Array | None) -> None:
     arrays, lists = _members(bags, y)
     shape = (bags.n_instances, *bags.instance_shape)
     names = list(arrays) if bags.is_sparse else [*arrays, "instances"]
-    manifest = {"version": VERSION, "shape": shape, "arrays": names, "lists": lists}
+    manifest = {"version": 1, "shape": shape, "arrays": names, "lists": lists}
+    if bags.recipe is not None:
+        manifest |= {"version": VERSION, "recipe": bags.recipe}
+    if bags.annotations is not None:
+        manifest |= {"version": VERSION, "annotations": _as_json(bags.annotations, "annotations")}
     with (
         atomic(path) as temporary,
         zipfile.ZipFile(temporary, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
@@ -97,6 +117,14 @@ def _instances(values: dict[str, Array], shape: list[int]) -> Any:
     return matrix
 
 # %% ../../../nbs/data/files/17_packed.ipynb #0c9485d9
+def _annotations(names: list[Any], values: dict[str, Array]) -> pd.DataFrame:
+    columns = {}
+    for number in range(len(names)):
+        stored, distinct = (values.get(f"annotation_{number}{end}") for end in ("", "_values"))
+        columns[number] = stored if distinct is None else objects([*distinct, None])[stored]
+    return pd.DataFrame(columns, index=range(values["sizes"].sum())).set_axis(names, axis=1)
+
+
 def read_packed(archive: zipfile.ZipFile) -> Found:
     """The bags in an archive that `write_packed` wrote."""
     with damaged("a file of packed bags"):
@@ -109,6 +137,9 @@ def read_packed(archive: zipfile.ZipFile) -> Found:
         values = {name: _array(archive, name) for name in manifest["arrays"]}
         values |= {name: objects(_as_json(own, name)) for name, own in manifest["lists"].items()}
         details: Any = {name: values.get(name) for name in _DETAILS}
+        details["recipe"] = manifest.get("recipe")
+        if "annotations" in manifest:
+            details["annotations"] = _annotations(manifest["annotations"], values)
         instances = _instances(values, manifest["shape"])
         bags = Bags.from_sizes(instances, values["sizes"], values["ids"], **details)
         per_bag = {"label": values["y"].reshape(len(bags))} if "y" in values else {}

@@ -19,7 +19,9 @@ import numpy as np
 import pandas as pd
 
 from ..bags import Array, Bags
+from .annotated import is_anndata, read_anndata
 from .arff import is_arff, read_arff
+from .cytometry import fcs_files, read_cytometry
 from .delimited import read_delimited
 from .folders import read_folder, sheet_in
 from .frames import read_frame, read_parquet, read_workbook
@@ -27,9 +29,19 @@ from .headerless import positional_roles
 from .matfile import is_matlab
 from .matlab import read_matlab
 from .packed import MANIFEST, read_packed
-from .request import FileError, Request, SkippedWarning, count, some
+from stablemil.data.files.request import (
+    FileError,
+    NoColumnError,
+    Request,
+    SkippedWarning,
+    count,
+    option,
+    some,
+)
 from .roles import header_roles, without_totals
 from .rows import Found, Rows, complete, group, with_presence_labels
+from .sentence_encoders import TFIDF, encode_sentences
+from .sentences import text_column, text_rows
 from .sheets import join
 from .source import MAX_FEATURES, as_utf8, open_zip, read_bytes
 from .svmlight import is_svmlight, read_svmlight
@@ -38,10 +50,12 @@ from .writing import FilePath
 from ..slide_files import SUFFIXES
 
 # %% ../../../nbs/data/files/18_reading.ipynb #73b39f98
+_ONE_BAG = (*SUFFIXES, ".fcs")
 _OTHER_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an .xls or a protected workbook. Save it as .xlsx or CSV",
-    b"\x89HDF": "an HDF5 file. A slide's file must end in .h5, and not be gzipped",
+    b"\x89HDF": "an HDF5 file. It must end in .h5 (a slide) or .h5ad, and not be gzipped",
     b"\x93NUMPY": "a NumPy array. A slide's file must end in .npy, and not be gzipped",
+    b"FCS3.": "an FCS file. It must end in .fcs",
     b"ARROW1": "a Feather file. Save it as Parquet",
     b"# Created by Octave": "in Octave's text format. Save it with -v7",
     **dict.fromkeys(
@@ -66,6 +80,8 @@ def _binary_table(data: bytes, request: Request, for_labels: bool = False) -> Ta
 
 # %% ../../../nbs/data/files/18_reading.ipynb #759b175d
 def _from_table(table: Table, request: Request, names_file: str | None = None) -> tuple[Rows, str]:
+    if table.has_header and (text := text_column(table, request)) is not None:
+        return text_rows(table, text, request), f"text ({table.kind})"
     if table.has_header:
         roles = header_roles(table, request)
         layout = f"long table ({table.kind})"
@@ -108,7 +124,9 @@ def _grouped(rows: Rows, request: Request) -> Found:
     return group(rows, request)
 
 
-def _found(source: Path | pd.DataFrame, request: Request) -> tuple[Found, str]:
+def _found(source: Any, request: Request) -> tuple[Found, str]:
+    if is_anndata(source):
+        return _grouped(read_anndata(source, request), request), "AnnData"
     if isinstance(source, pd.DataFrame):
         rows, layout = _from_table(read_frame(source), request)
         return _grouped(rows, request), layout
@@ -126,7 +144,7 @@ def _about(source: Any, otherwise: str) -> Iterator[None]:
     try:
         yield
     except FileError as error:
-        raise FileError(f"{name}: {error}") from error.__cause__
+        raise type(error)(f"{name}: {error}") from error.__cause__
     except MemoryError:
         raise FileError(f"{name}: It does not fit in this machine's memory.") from None
     except OSError as error:
@@ -149,15 +167,21 @@ def _label_table(labels: Any, request: Request, own_sheet: bool) -> Table:
     return read_delimited(as_utf8(data, request), request) if table is None else table
 
 # %% ../../../nbs/data/files/18_reading.ipynb #16a1fc19
-def _labelled(source: Path | pd.DataFrame, request: Request) -> tuple[Found, str]:
-    if isinstance(source, Path) and (source.is_dir() or source.suffix.lower() in SUFFIXES):
+def _kind(source: Any) -> str:
+    return "The AnnData" if is_anndata(source) else "The data frame"
+
+
+def _labelled(source: Any, request: Request) -> tuple[Found, str]:
+    if isinstance(source, Path) and (source.is_dir() or source.suffix.lower() in _ONE_BAG):
         with _about(source, ""):
             labels = sheet_in(source, request) if request.labels is None else request.labels
         with _about(labels, "The labels"):
             table = None if labels is None else _label_table(labels, request, True)
         with _about(source, ""):
+            if fcs_files(source):
+                return read_cytometry(source, table, request), "FCS"
             return read_folder(source, table, request), "slides"
-    with _about(source, "The data frame"):
+    with _about(source, _kind(source)):
         found, layout = _found(source, request)
     if request.labels is not None:
         with _about(request.labels, "The labels"):
@@ -167,7 +191,7 @@ def _labelled(source: Path | pd.DataFrame, request: Request) -> tuple[Found, str
 
 def _finished(found: Found, request: Request) -> tuple[Bags, Array | None]:
     if unknown := [name for name in request.roles if name not in request.found]:
-        raise FileError(f"There is no column {some(unknown)}.")
+        raise NoColumnError(f"There is no column {some(unknown)}.")
     had_labels = "label" in found.per_bag
     for role in list(found.per_bag):
         if request.drop_incomplete and pd.isna(found.per_bag[role]).any():
@@ -207,12 +231,27 @@ class Reading:
     skipped: list[str] = field(default_factory=list)  # the notes on what was left out
 
 
-def fulfil(request: Request, source: FilePath | pd.DataFrame) -> Reading:
+_ONLY_FOR = {"layer": ("AnnData",), "arcsinh": ("AnnData", "FCS")}
+_ONLY_FOR |= dict.fromkeys(("text_column", "text_rows", "encoder"), ("text",))
+
+
+def _check_applied(request: Request, layout: str) -> None:
+    for name, layouts in _ONLY_FOR.items():
+        if (value := getattr(request, name)) is not None and not layout.startswith(layouts):
+            meant = " or ".join(layouts)
+            raise FileError(f"{option(name, value)} is for {meant}, but this is read as {layout}.")
+
+
+def fulfil(request: Request, source: Any) -> Reading:
     """Read `source` with the options of a `request`."""
-    given = source if isinstance(source, pd.DataFrame) else Path(source).expanduser()
+    given = Path(source).expanduser() if isinstance(source, str | os.PathLike) else source
     found, name = _labelled(given, request)
-    with _about(source, "The data frame"):
+    with _about(source, _kind(source)):
+        _check_applied(request, name)
         bags, y = _finished(found, request)
+    if request.encoder is not None and request.encoder.lower().replace("-", "") != TFIDF:
+        bags = encode_sentences(bags, request.encoder)
+        request.notes.append(f"The sentences were encoded by {request.encoder}.")
     return Reading(bags, y, name, request.notes, request.skipped)
 
 # %% ../../../nbs/data/files/18_reading.ipynb #d6e764ba
@@ -228,13 +267,18 @@ class _Options(TypedDict, total=False):
     n_features: int | None
     skip_empty: bool
     skip_missing: bool
+    layer: str | None
+    arcsinh: float | None
+    text_column: str | None
+    text_rows: str | None
+    encoder: str | None
 
 
-def read_file(source: FilePath | pd.DataFrame, **options: Unpack[_Options]) -> Reading:
+def read_file(source: Any, **options: Unpack[_Options]) -> Reading:
     """Read bags as `read_bags` does, and say how. See there for the options."""
     if unknown := [name for name in options if name not in _Options.__annotations__]:
         raise TypeError(f"There is no option {some(unknown)}. See help(read_bags).")
-    if not isinstance(source, str | os.PathLike | pd.DataFrame):
+    if not (isinstance(source, str | os.PathLike | pd.DataFrame) or is_anndata(source)):
         raise ValueError(f"Expected a path or a data frame, not {type(source).__name__}.")
     request = Request(**options)
     if request.n_features is not None and not 0 < request.n_features <= MAX_FEATURES:
@@ -242,13 +286,12 @@ def read_file(source: FilePath | pd.DataFrame, **options: Unpack[_Options]) -> R
     return fulfil(request, source)
 
 # %% ../../../nbs/data/files/18_reading.ipynb #719380fe
-def read_bags(
-    source: FilePath | pd.DataFrame, **options: Unpack[_Options]
-) -> tuple[Bags, Array | Any]:
-    """The bags in a file, a folder of slides or a data frame, and their labels or None.
+def read_bags(source: Any, **options: Unpack[_Options]) -> tuple[Bags, Array | Any]:
+    """The bags in a file, a folder, a data frame or an AnnData, and their labels or None.
 
     It reads tables (CSV, TSV, Parquet, xlsx), C4.5, ARFF, SVM-light, MATLAB and what `write_bags`
-    wrote, also gzipped. Options are needed only where an error asks for one.
+    wrote, also gzipped; `.h5ad` files; and folders of slides or of FCS files. A table may hold
+    text. Most options are needed only where an error asks for one.
 
     - `labels`: a second file, a data frame or a mapping, with one label per bag id.
     - `bag_column`, `label_column`: a name or, without a header, a number from 1 or "last".
@@ -262,6 +305,12 @@ def read_bags(
     - `n_features`: the width of an SVM-light file, if more than its largest index.
     - `skip_empty`: leave out bags with no instances.
     - `skip_missing`: leave out bags with no label, and listed slides with no file.
+    - `layer`: the entry of an AnnData's `layers` or `obsm` to read in place of `X`.
+    - `arcsinh`: for cells, a cofactor c. Each value x becomes arcsinh(x / c).
+    - `text_column`: the column of sentences or documents to learn from.
+    - `text_rows`: whether rows are "sentences", or "documents" to be cut into sentences.
+    - `encoder`: a sentence encoder's name or folder. Without one, or with "tfidf", the sentences
+      get their features from the first step of a pipeline: see `with_tfidf`.
 
     A fault in a file raises `FileError`, a `ValueError`. What is left out gives a `SkippedWarning`.
     """

@@ -40,6 +40,8 @@ class Rows:
     empty: list[Any] = field(default_factory=list)  # bags that are listed but have no row
     named: bool = True  # False if the names are only the columns' numbers
     cell: Callable[[int, int], Any] | None = None  # a feature as it was written
+    annotations: pd.DataFrame | None = None
+    recipe: dict[str, Any] | None = None
 
     def where(self, row: int) -> str:
         """The bag and the place of a row."""
@@ -196,7 +198,9 @@ def group(rows: Rows, request: Request) -> Found:
         instance_ids=own.get("instance"),
         instance_labels=own.get("instance_label"),
         coords=np.column_stack([own["x"], own["y"]]) if "x" in own else None,
+        annotations=None if rows.annotations is None else rows.annotations.iloc[order],
         feature_names=rows.feature_names if rows.named else None,
+        recipe=rows.recipe,
     )
     roles = [role for role in ("label", "patient", "site") if role in own]
     per_bag: dict[str, Array] = {

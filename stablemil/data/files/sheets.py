@@ -78,6 +78,7 @@ def _roles(table: Table, request: Request, match: Match) -> Roles:
         ranks = candidates(table, roles, "label")
         best = [position for position in ranks if ranks[position] == min(ranks.values())]
         free = [p for p, n in enumerate(table.names) if p not in roles and rank(n, "bag") is None]
+        free = [p for p in free if rank(table.names[p], "site") is None]
         if len(best or free) > 1:
             raise ask(table, best or free, "label")
         roles |= dict.fromkeys(best or free, "label")

@@ -33,6 +33,7 @@ from .headers import key
 from stablemil.data.files.request import (
     ROLES,
     FileError,
+    NoColumnError,
     Request,
     count,
     option,
@@ -100,7 +101,7 @@ def given_roles(table: Table, request: Request, strict: bool = True) -> Roles:
             known = f"Its columns are {some(table.names, 12)}."
             if not table.has_header:
                 known = f"It has no header, so give a number from 1 to {len(table.names)}."
-            raise FileError(f"It has no column {quoted(name)}. {known}")
+            raise NoColumnError(f"It has no column {quoted(name)}. {known}")
     for role in set(roles.values()) - {"feature", "ignore"}:
         twins = [table.names[p] for p in roles if roles[p] == role]
         if len(twins) > 1:
