@@ -22,6 +22,8 @@ REAL_FILES = (
     "newsgroups/20news-bydate.tar.gz",
     "cohorts/sources/mitdb.tar.xz",
     "cohorts/sources/hja_birdsong_features.txt.gz",
+    "cohorts/reviews.npz",
+    "native/aml/fcs_info.csv",
     "native/Kidney_IgAN_G.h5ad",
 )
 

@@ -75,7 +75,7 @@ def take_apart(step: Any, where: str = "model") -> Any:
     return {"class": name, **_parameters(step), "learned": _learned(step)}
 
 
-_OWN = ("max_instances", "columns_", "n_features_in_", "recipe_")
+_OWN = ("max_instances", "columns_", "n_features_in_", "recipe_", "takes_text_")
 
 
 def _check_reads_content(step: Any) -> None:

@@ -102,6 +102,7 @@ class InstanceTransformer(TransformerMixin, BaseEstimator, auto_wrap_output_keys
         self.transformer_ = clone(self.transformer).fit(_named(table, names, wanted), target)
         self.columns_ = wanted
         self.recipe_ = layout.recipe
+        self.takes_text_ = is_plain_text(layout)
         self.n_features_in_ = table.shape[1] if table.ndim > 1 else 1
         return self
 
@@ -121,7 +122,7 @@ class InstanceTransformer(TransformerMixin, BaseEstimator, auto_wrap_output_keys
         check_is_fitted(self)
         (layout, bags) = outline(bags, strict=False)
         check_origin(layout, self)
-        if not is_plain_text(layout) and isinstance(self.transformer_, CountVectorizer):
+        if layout.recipe is None and self.takes_text_:
             raise ValueError("This step was fitted on sentences, but these bags hold none.")
         parts = []
         for table in _tables(layout, bags):

@@ -9,8 +9,12 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+from sklearn.pipeline import make_pipeline
 
-from stablemil import Bags, instance_effects
+from stablemil import Bags, InstanceTransformer, instance_effects
+from stablemil.core.recipes import with_tfidf
+from stablemil.core.saving import save
+from stablemil.core.steps import TRANSFORMERS
 from stablemil.loading import CLASSES
 
 FOLDER = Path(__file__).parent
@@ -54,7 +58,40 @@ def outputs(model, bags):
     return {name: values.tolist() for name, values in found.items()}
 
 
+def numeric_steps():
+    """One of each step for numbers that can be saved, in an order that loses little."""
+    three = {"n_components": 3}
+    steps = {"SimpleImputer": {"add_indicator": True}, "VarianceThreshold": {}}
+    steps |= {"StandardScaler": {}, "RobustScaler": {}, "MaxAbsScaler": {}}
+    steps |= {"PCA": {"whiten": True}, "IncrementalPCA": {}, "TruncatedSVD": three}
+    steps |= {"GaussianRandomProjection": three, "SparseRandomProjection": three | {"density": 1}}
+    steps |= {"QuantileTransformer": {"n_quantiles": 9}, "MinMaxScaler": {}, "Normalizer": {}}
+    return [small(TRANSFORMERS[name], **parameters) for name, parameters in steps.items()]
+
+
+def pipelines():
+    """By name: a pipeline, and bags for it to learn from, which alternate in label."""
+    model = small(CLASSES["MeanLogistic"], C=10)
+    numbers = make_pipeline(*map(InstanceTransformer, numeric_steps()), model)
+    counts = [TRANSFORMERS[name]() for name in ("CountVectorizer", "Binarizer", "TfidfTransformer")]
+    texts = [["It came, it came late.", f"It {what}."] for what in ("works", "broke") * 6]
+    return {
+        "Pipeline-numbers": (numbers, [bag.tolist() for bag in training_bags(2)[0]]),
+        "Pipeline-counts": (
+            make_pipeline(InstanceTransformer(make_pipeline(*counts)), model),
+            texts,
+        ),
+        "Pipeline-words": (with_tfidf(model), texts),
+    }
+
+
 if __name__ == "__main__":
+    for file, (pipeline, bags) in pipelines().items():
+        if not (path := FOLDER / f"{file}.stablemil").exists():
+            pipeline.fit(bags, np.arange(len(bags)) % 2)
+            expected = {"bags": bags[:4], **outputs(pipeline, bags[:4])}
+            path.with_suffix(".json").write_text(json.dumps(expected) + "\n")
+            save(pipeline, path)
     for file, (name, n_classes) in MODELS.items():
         if not (path := FOLDER / f"{file}.stablemil").exists():
             model = fit_small(CLASSES[name], n_classes, **PARAMETERS.get(file, {}))

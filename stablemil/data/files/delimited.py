@@ -130,7 +130,9 @@ def _prose_separator(data: bytes, request: Request) -> str | None:
     """Prose is full of commas and spaces, so only a header that names it shows the separator."""
     header = data[: data.find(b"\n")].decode(errors="ignore")
     separator = max(",\t;|", key=header.count)
-    return separator if any(names_text(cell, request) for cell in header.split(separator)) else None
+    cells = header.split(separator)
+    is_named = any(names_text(cell, each) for cell in cells for each in (request, Request()))
+    return separator if is_named else None
 
 
 def _dialect(data: bytes, request: Request) -> _Text:

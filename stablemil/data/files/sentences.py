@@ -75,6 +75,22 @@ def _is_prose(table: Table, position: int) -> bool:
     return is_words(table, position) and (has_spaces or key(table.names[position]) == "text")
 
 
+_COUNTER = re.compile(f"({DOCUMENTS}|sentence|sent|line)(id|no|nr|number|idx|index)|position")
+
+
+def _is_measured(table: Table, position: int, request: Request) -> bool:
+    name = table.names[position]
+    if name in request.roles:
+        return request.roles[name] == "feature"
+    return not (suggests_role(name) or _COUNTER.fullmatch(key(name)) or is_words(table, position))
+
+
+def _may_name_bags(table: Table, texts: list[int]) -> bool:
+    """Whether the rules for a table of measurements could find a column of bags."""
+    named = candidates(table, dict.fromkeys(texts, "text"), "bag")
+    return bool(named) or (0 not in texts and is_words(table, 0))
+
+
 def text_column(table: Table, request: Request) -> int | None:
     """The position of the column to learn from, or None if this is a table of measurements."""
     free = [p for p, name in enumerate(table.names) if name not in request.roles]
@@ -90,9 +106,10 @@ def text_column(table: Table, request: Request) -> int | None:
     if not named:
         return None
     how = option("text_column", table.names[named[0]])
-    plain = (p for p in free if not suggests_role(table.names[p]))
-    has_numbers = "feature" in request.roles.values() or not all(is_words(table, p) for p in plain)
-    if has_numbers and not is_asked:
+    numbers = [p for p in range(len(table.names)) if _is_measured(table, p, request)]
+    if numbers and not is_asked:
+        if "bag" not in request.roles.values() and not _may_name_bags(table, named):
+            raise FileError(f"It has text, and no column of bag ids. To learn from it, pass {how}.")
         request.skip(f"The text is not used. To learn from it, and not from numbers, pass {how}.")
         return None
     if len(named) > 1:
@@ -106,13 +123,9 @@ _DOCUMENT_ID = re.compile(f"{DOCUMENTS}(id|name|no|nr|number)?")
 
 def _bag(table: Table, roles: Roles, request: Request) -> Roles:
     free = [p for p in range(len(table.names)) if p not in roles and not has_fractions(table, p)]
+    free = [p for p in free if not (names_text(table.names[p], Request()) and _is_prose(table, p))]
     ranks = {p: r for p, r in candidates(table, roles, "bag").items() if p in free}
     ranks |= {p: 1 for p in free if _DOCUMENT_ID.fullmatch(key(table.names[p]))}
-    ranks = {
-        p: r
-        for p, r in ranks.items()
-        if r != 1 or key(table.names[p])[-2:] == "id" or not _is_prose(table, p)
-    }
     best = [p for p in ranks if ranks[p] == min(ranks.values())]
     if len(best) > 1:
         raise ask(table, best, "bag")

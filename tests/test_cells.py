@@ -1,0 +1,261 @@
+"""FCS files and AnnData, from the file to the scores."""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
+from test_cli import run, table
+
+from stablemil import Bags, FileError, SkippedWarning, StableMIL, load, read_bags, write_bags
+from stablemil.baselines import MILES, MeanLogistic
+from stablemil.core.recipes import read_for
+from stablemil.data.files import read_file
+from stablemil.data.files.annotated import write_scores
+from stablemil.data.folder import find_file
+from stablemil.evaluation import cross_val_explain
+
+anndata = pytest.importorskip("anndata")
+flowio = pytest.importorskip("flowio")
+
+PANEL = {"Time": "", "Event_length": "", "Nd142Di": "CD3", "Nd144Di": "CD19", "FSC-A": ""}
+
+
+@pytest.fixture(autouse=True)
+def in_scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def write_fcs(name, values, panel=PANEL, **text):
+    Path(name).parent.mkdir(exist_ok=True)
+    with open(name, "wb") as file:
+        flowio.create_fcs(file, np.ravel(values).tolist(), list(panel), list(panel.values()), text)
+
+
+@pytest.fixture
+def tubes():
+    """Twelve files in `tubes`. The odd ones have a cell that is bright in CD3."""
+    x = np.random.default_rng(0).lognormal(3, 0.3, size=(12, 8, 5)).astype(np.float32)
+    x[1::2, 0, 2] = 3000
+    for number, values in enumerate(x):
+        write_fcs(f"tubes/{number:03}.fcs", values)
+    sheet = {"file": [f"{n:03}.fcs" for n in range(12)], "relapse": np.arange(12) % 2}
+    pd.DataFrame(sheet | {"batch": np.arange(12) // 6})[::-1].to_csv("sheet.csv", index=False)
+    return x
+
+
+def test_fcs_channels_are_matched_by_marker_and_the_sheet_by_name(tubes):
+    write_fcs("tubes/003.fcs", tubes[3, :, ::-1], dict(reversed(PANEL.items())))
+    reading = read_file("tubes", labels="sheet.csv", arcsinh=5)
+    bags = reading.bags
+    assert bags.feature_names == ("CD3", "CD19", "FSC-A")
+    assert_allclose(np.stack(list(bags)), np.arcsinh(tubes[::-1, :, 2:] / 5), rtol=1e-6)
+    assert (reading.y.tolist(), bags.sites.tolist()) == ([1, 0] * 6, ["1"] * 6 + ["0"] * 6)
+    assert "Every feature x became arcsinh(x / 5)." in reading.notes
+
+
+def test_the_advice_on_different_panels_works(tubes):
+    write_fcs("tubes/004.fcs", tubes[4], PANEL | {"Nd144Di": "CD 20"})
+    said = run("info tubes", status=1).output
+    assert "'004.fcs' without 'CD19' and with 'CD 20'" in said
+    advice = re.search(r"\((--column .*)\)", said)[1]
+    assert "2 (CD3, FSC-A)" in run(f"info tubes {shlex.join(shlex.split(advice))}").output
+
+
+def test_faulty_fcs_files_are_named(tubes):
+    whole = Path("tubes/001.fcs").read_bytes()
+    Path("tubes/001.fcs").write_bytes(whole[:-30])
+    Path("tubes/002.fcs").write_text("not FCS")
+    with pytest.raises(FileError, match=r"'001\.fcs', '002\.fcs'"):
+        read_bags("tubes")
+    write_fcs("tubes/001.fcs", tubes[1] * [1, 1, 1, np.nan, 1])
+    write_fcs("tubes/002.fcs", [])
+    with pytest.raises(FileError, match="'002' is empty"):
+        read_bags("tubes")
+    with pytest.raises(FileError, match=r"'001' holds NaN.*'CD19'"):
+        read_bags("tubes", skip_empty=True)
+
+
+def test_a_channel_that_only_names_the_file_is_no_feature():
+    for number in range(3):
+        write_fcs(f"tagged/{number}.fcs", [[1, number], [2, number]], {"CD3": "", "Tag": ""})
+    with pytest.warns(SkippedWarning, match="'Tag'"):
+        assert read_bags("tagged")[0].feature_names == ("CD3",)
+
+
+def test_a_model_repeats_its_transform_and_refuses_another(tubes):
+    run("fit tubes --labels sheet.csv --arcsinh 5 -m MeanLogistic -o model")
+    assert "arcsinh(x / 5)" in run("info model").output
+    model = load("model")
+    bags, _ = read_bags("tubes", arcsinh=5)
+    expected = model.predict_proba(bags)[:, 1]
+    assert_allclose(table(run("predict model tubes").stdout)["probability_1"], expected)
+    assert_array_equal(read_for(model, "tubes")[0].matrix, bags.matrix)
+    assert "150.0 in place of 5.0" in run("predict model tubes --arcsinh 150", status=1).output
+
+    raw, _ = read_bags("tubes")
+    write_bags("raw.npz", raw)
+    assert "None in place of 5.0" in run("predict model raw.npz", status=1).output
+    with pytest.raises(ValueError, match=r"arcsinh None in place of 5\.0"):
+        model.predict(raw)
+    with pytest.warns(SkippedWarning, match="lacks the bags' recipe"):
+        write_bags("cells.csv", bags)
+    assert "taken to be transformed already" in run("predict model cells.csv").output
+
+
+@pytest.mark.parametrize("option", ["--arcsinh 0", "--layer counts", "--encoder tfidf"])
+def test_an_option_that_cannot_apply_is_refused(tubes, option):
+    assert option.split()[0][2:] in run(f"info tubes {option}", status=1).output
+
+
+@pytest.mark.parametrize(("package", "path"), [("flowio", "a.fcs"), ("anndata", "a.h5ad")])
+def test_a_missing_extra_gets_its_line(monkeypatch, package, path):
+    Path(path).touch()
+    monkeypatch.setitem(sys.modules, package, None)
+    assert 'pip install "stablemil[cells]"' in run(f"info {path}", status=1).output
+
+
+def atlas(**columns):
+    """Sixteen samples whose cells are interleaved. The sick ones have a blast, bright in `g0`."""
+    sample = np.arange(96) % 16
+    is_blast = (np.arange(96) < 16) & (sample % 2 == 1)
+    x = np.random.default_rng(0).poisson(2, size=(96, 3)) + np.outer(is_blast, [40, 0, 0])
+    obs = {
+        "cell_type": pd.Categorical(np.where(is_blast, "blast", "T")),
+        "batch": sample // 8,
+        "sample": [f"s{number}" for number in sample],
+        "status": np.array(["healthy", "sick"])[sample % 2],
+    }
+    obs = {name: values for name, values in (obs | columns).items() if values is not None}
+    data = anndata.AnnData(x.astype(np.float32), pd.DataFrame(obs).rename(index="c{}".format))
+    data.var_names = ["g0", "g1", "g2"]
+    data.layers["counts"] = sparse.csc_matrix(2 * x)
+    data.obsm["X_pca"] = -data.X[:, :2]
+    return data
+
+
+@pytest.mark.parametrize(("layer", "factor"), [(None, 1), ("counts", 2), ("X_pca", -1)])
+@pytest.mark.parametrize("form", ["object", "file", "backed"])
+def test_each_matrix_is_read(layer, factor, form):
+    data = atlas()
+    data.write_h5ad("a.h5ad")
+    source = anndata.read_h5ad("a.h5ad", backed="r") if form == "backed" else data
+    bags, y = read_bags("a.h5ad" if form == "file" else source, layer=layer, arcsinh=2)
+    assert_allclose(bags[3], np.arcsinh(factor * atlas().X[3::16, : bags.n_features] / 2), 1e-6)
+    assert_array_equal(data.X, atlas().X)
+    assert (y[3], bags.sites[9], bags.instance_ids[1]) == ("sick", 1, "c16")
+    assert bags[[3]].annotations.to_dict("list") == {"cell_type": ["blast", *"TTTTT"]}
+
+
+def test_many_genes_stay_sparse():
+    x = sparse.random(96, 500, density=0.02, format="csr", random_state=0)
+    bags, _ = read_bags(anndata.AnnData(x, atlas().obs), arcsinh=1, columns={"7": "ignore"})
+    assert (bags.is_sparse, bags.n_features) == (True, 499)
+    assert_allclose(bags[1].toarray(), np.arcsinh(np.delete(x[1::16].toarray(), 7, axis=1)))
+
+
+SAMPLES = np.arange(96) % 16
+
+
+@pytest.mark.parametrize(
+    ("columns", "options", "message"),
+    [
+        ({"sample": None}, {}, "No column of obs is called sample"),
+        ({"slide": SAMPLES // 4}, {}, "'slide', 'sample' could be the bag"),
+        ({"donor": np.arange(96) % 5}, {}, "'sample', 'donor' could be the bag"),
+        ({"condition": SAMPLES < 5}, {}, "'status', 'condition' could be the label"),
+        ({"status": ["a", "b"] * 47 + ["a", "a"]}, {}, "'s15' has two labels"),
+        ({"status": np.where(SAMPLES == 2, "nan", "sick")}, {}, "'s2'.* has no label"),
+        ({}, {"layer": "raw"}, "no matrix called 'raw'.*'layers/counts'"),
+        ({}, {"bag_column": "tube"}, "no column 'tube'"),
+        ({}, {"columns": {"batch": "feature"}}, "'batch' of obs cannot"),
+    ],
+)
+def test_doubt_is_an_error(columns, options, message):
+    with pytest.raises(FileError, match=message):
+        read_bags(atlas(**columns), **options)
+
+
+def test_neither_a_batch_nor_a_cell_type_is_the_label():
+    data = atlas(status=None, label=np.arange(96) // 16, arm=SAMPLES % 2, donor=SAMPLES // 2)
+    reading = read_file(data)
+    assert reading.y is None
+    assert reading.bags.patients[5] == 2
+    (hint,) = [note for note in reading.notes if "--label-column" in note]
+    assert "'arm'" in hint and "batch" not in hint
+    long = read_file(data.obs[["sample", "batch"]].assign(size=data.X[:, 0]))
+    assert (long.bags.feature_names, long.bags.sites[15]) == (("size",), 1)
+
+
+def test_annotations_reach_the_tables_and_clobber_nothing():
+    bags, y = read_bags(atlas(score=np.arange(96), role="donor"))
+    model = StableMIL(pos_label="sick", n_starts=2, n_landmarks=20, random_state=0).fit(bags, y)
+    own = model.explain(bags)
+    assert_allclose(own["score"], np.concatenate(model.instance_scores(bags)))
+    found = cross_val_explain(MILES(pos_label="sick"), bags, y, n_folds=2).instances
+    for each in (own, found):
+        assert each["annotation_score"][:2].tolist() == [0, 16]
+        assert set(each.nlargest(8, "score")["cell_type"]) == {"blast"}
+    assert "role" not in found
+
+
+@pytest.mark.filterwarnings("ignore:Observation names are not unique")
+def test_scores_go_back_in_the_files_own_order():
+    data = atlas(sample=None, status=None, tube=SAMPLES, arm=SAMPLES % 2)
+    data.obs_names = [f"AAC{row // 16}" for row in range(96)]
+    data.write_h5ad("a.h5ad")
+    flags = "--bag-column tube --label-column arm --layer counts -m MILES"
+    run(f"fit a.h5ad {flags} -o model")
+    run("explain model a.h5ad --top 1 --no-report --obs b.h5ad")
+    by_sample = load("model").instance_scores([2 * data.X[first::16] for first in range(16)])
+    expected = np.transpose(by_sample).ravel()
+    assert_allclose(anndata.read_h5ad("b.h5ad").obs["stablemil_score"], expected, 1e-5, 1e-6)
+    assert list(read_for(load("model"), "b.h5ad")[0].annotations) == ["cell_type"]
+    run(f"evaluate a.h5ad {flags} --folds 2 --by folds --obs c.h5ad")
+    scored = anndata.read_h5ad("c.h5ad").obs
+    assert set(scored.nlargest(8, "stablemil_score")["cell_type"]) == {"blast"}
+    assert "overwritten" in run("explain model a.h5ad --obs a.h5ad", status=2).output
+
+
+def test_scores_do_not_go_into_another_file():
+    scores = pd.DataFrame({"bag": ["s1"], "instance": ["c1"], "score": [2.0], "role": ["cause"]})
+    obs = write_scores(atlas(), scores, "a.h5ad").obs
+    assert obs["stablemil_role"].dropna().to_dict() == {"c1": "cause"}
+    with pytest.raises(ValueError, match="Is it their file"):
+        write_scores(atlas(sample=SAMPLES[::-1]), scores)
+    with pytest.raises(ValueError, match="no cell 'c1'"):
+        write_scores(atlas()[2:], scores)
+
+
+def test_another_layer_is_refused():
+    model = MeanLogistic(pos_label="sick").fit(*read_bags(atlas(), layer="counts"))
+    with pytest.raises(ValueError, match="layer 'X' in place of 'layers/counts'"):
+        model.predict(read_bags(atlas())[0])
+
+
+def second_release():
+    """The bags in tests/saved_bags/version_2.npz."""
+    notes = {"type": pd.Categorical(["T", None, "B"]), "depth": [1.5, np.nan, 3], 7: [True] * 3}
+    recipe = {"kind": "cells", "layer": "X", "arcsinh": 5.0}
+    return Bags([np.ones((2, 2)), np.zeros((1, 2))], annotations=notes, recipe=recipe)
+
+
+def test_packed_bags_keep_their_recipe_and_annotations():
+    bags = second_release()
+    write_bags("new.npz", bags)
+    for path in ("new.npz", Path(__file__).parent / "saved_bags" / "version_2.npz"):
+        found, _ = read_bags(path)
+        assert found.recipe == bags.recipe
+        assert found.annotations.to_csv() == bags.annotations.to_csv()
+
+
+def test_the_real_files(real_data):
+    bags, y = read_bags(find_file("native/aml/fcs_info.csv", "").parent)
+    assert (len(bags), bags.feature_names[2], (y == "aml").sum()) == (20, "CD15-FITC", 10)
+    bags, y = read_bags(find_file("native/Kidney_IgAN_G.h5ad", ""))
+    assert (len(bags), bags.n_instances, len(set(y))) == (634, 24_227, 3)
