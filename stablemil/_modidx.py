@@ -1252,6 +1252,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                           'stablemil/data/files/sheets.py'),
                                              'stablemil.data.files.sheets._id_column': ( 'data/files/sheets.html#_id_column',
                                                                                          'stablemil/data/files/sheets.py'),
+                                             'stablemil.data.files.sheets._is_split': ( 'data/files/sheets.html#_is_split',
+                                                                                        'stablemil/data/files/sheets.py'),
                                              'stablemil.data.files.sheets._roles': ( 'data/files/sheets.html#_roles',
                                                                                      'stablemil/data/files/sheets.py'),
                                              'stablemil.data.files.sheets._with_header_as_row': ( 'data/files/sheets.html#_with_header_as_row',

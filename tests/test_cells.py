@@ -259,3 +259,9 @@ def test_the_real_files(real_data):
     assert (len(bags), bags.feature_names[2], (y == "aml").sum()) == (20, "CD15-FITC", 10)
     bags, y = read_bags(find_file("native/Kidney_IgAN_G.h5ad", ""))
     assert (len(bags), bags.n_instances, len(set(y))) == (634, 24_227, 3)
+
+
+def test_a_split_is_not_the_label(tubes):
+    sheet = pd.read_csv("sheet.csv").assign(dataset=["train", "test"] * 6)
+    assert read_bags("tubes", labels=sheet)[1].tolist() == [1, 0] * 6
+    assert read_bags("tubes", labels=sheet.drop(columns="relapse"))[1] is None

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from ..bags import READ_WITH
-from .cells import is_text, objects
+from .cells import content, is_text, objects
 from .headers import DOCUMENTS, NAMES, key, names_text, rank
 from stablemil.data.files.request import (
     ROLES,
@@ -72,7 +72,7 @@ def _is_prose(table: Table, position: int) -> bool:
         return False
     filled = [cell.strip() for cell in cells[:200].to_pylist() if cell and cell.strip()]
     has_spaces = 2 * sum(" " in cell for cell in filled) > len(filled)
-    return is_words(table, position) and (has_spaces or key(table.names[position]) == "text")
+    return content(cells) != "numbers" and (has_spaces or key(table.names[position]) == "text")
 
 
 _COUNTER = re.compile(f"({DOCUMENTS}|sentence|sent|line)(id|no|nr|number|idx|index)|position")
@@ -82,7 +82,9 @@ def _is_measured(table: Table, position: int, request: Request) -> bool:
     name = table.names[position]
     if name in request.roles:
         return request.roles[name] == "feature"
-    return not (suggests_role(name) or _COUNTER.fullmatch(key(name)) or is_words(table, position))
+    if (suggests_role(name) and not name.startswith("feature:")) or _COUNTER.fullmatch(key(name)):
+        return False
+    return not is_text(table.cells(position)) or content(table.cells(position)) == "numbers"
 
 
 def _may_name_bags(table: Table, texts: list[int]) -> bool:

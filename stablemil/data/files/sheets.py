@@ -69,6 +69,13 @@ def _with_header_as_row(table: Table) -> Table:
     )
 
 # %% ../../../nbs/data/files/11_sheets.ipynb #335d0e57
+_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
+
+
+def _is_split(table: Table, position: int) -> bool:
+    return {str(cell).lower() for cell in table.values(position)} <= _SPLITS
+
+
 def _roles(table: Table, request: Request, match: Match) -> Roles:
     roles = given_roles(table, request, strict=False) if table.has_header else {}
     if "bag" not in roles.values():
@@ -78,7 +85,7 @@ def _roles(table: Table, request: Request, match: Match) -> Roles:
         ranks = candidates(table, roles, "label")
         best = [position for position in ranks if ranks[position] == min(ranks.values())]
         free = [p for p, n in enumerate(table.names) if p not in roles and rank(n, "bag") is None]
-        free = [p for p in free if rank(table.names[p], "site") is None]
+        free = [p for p in free if rank(table.names[p], "site") is None and not _is_split(table, p)]
         if len(best or free) > 1:
             raise ask(table, best or free, "label")
         roles |= dict.fromkeys(best or free, "label")
