@@ -129,7 +129,9 @@ def put_together(parts: Any) -> Any:
     if parts["class"] == "InstanceTransformer":
         fitted = put_together(parts["transformer"])
         step = InstanceTransformer(clone(fitted))
-        vars(step).update({name: parts[name] for name in _OWN}, transformer_=fitted)
+        step.transformer_ = fitted
+        for name in _OWN:
+            setattr(step, name, parts[name])
         return step
     if parts["class"] not in TRANSFORMERS:
         raise ValueError(f"the step {parts['class']!r} is unknown. A newer stablemil may know it")
