@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['MISTAKES', 'one_line', 'say', 'describe_error', 'console', 'check_output', 'table_path', 'check_outputs',
-           'write_result']
+           'check_obs_path', 'write_obs', 'write_result']
 
 # %% ../../nbs/cli/00_console.ipynb #c58872c8
 import os
@@ -88,7 +88,7 @@ def console() -> Iterator[None]:
         raise typer.Exit(1) from None
 
 # %% ../../nbs/cli/00_console.ipynb #6e9ea5d4
-_READ_FROM_FOLDERS = (".h5", ".hdf5", ".pt", ".pth", ".npy", ".csv", ".tsv", ".xlsx", ".gz")
+_READ_FROM_FOLDERS = (".h5", ".hdf5", ".pt", ".pth", ".npy", ".csv", ".tsv", ".xlsx", ".gz", ".fcs")
 
 
 def _is_input(path: Path, source: Path) -> bool:
@@ -139,6 +139,22 @@ def check_outputs(paths: dict[str, Path | None], inputs: list[Path | None]) -> N
         if path.resolve() in taken:
             raise typer.BadParameter("another output goes to the same file", param_hint=flag)
         taken.add(path.resolve())
+
+
+def check_obs_path(path: Path | None, file: Path, inputs: Iterable[Path | None]) -> None:
+    """Refuse `--obs` unless it leads from one `.h5ad` file to another."""
+    if path is not None:
+        check_output(path, inputs, "--obs")
+        if {file.suffix.lower(), path.suffix.lower()} != {".h5ad"}:
+            raise typer.BadParameter("it and FILE must both end in .h5ad", param_hint="--obs")
+
+
+def write_obs(file: Path, table: Any, path: Path) -> None:
+    """Copy an `.h5ad` file, with the evidence in `table` added to its cells."""
+    from stablemil.data.files.annotated import write_scores
+
+    write_scores(file, table, path)
+    say(f"Wrote the cells with their scores in obs to {path}")
 
 
 def write_result(table: Any, path: Path | None, what: str) -> None:
