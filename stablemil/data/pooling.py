@@ -7,12 +7,15 @@ __all__ = ['PooledSlides', 'pool_patients']
 
 # %% ../../nbs/data/15_pooling.ipynb #bc4c65ce
 from collections.abc import Iterator
+from typing import cast
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
 from .bags import Bags, Details
+from .slide_files import Slide
+from .slides import SlideBags
 from .stacking import Array, one_per_bag
 
 # %% ../../nbs/data/15_pooling.ipynb #5da729b4
@@ -29,6 +32,10 @@ class PooledSlides(Bags):
     @property
     def instance_ids(self) -> Array:  # type: ignore[override]
         return _places(self._slides)
+
+    def locate(self, row: int) -> tuple[Slide, int]:
+        """The file that holds an instance, and the instance's position in it."""
+        return cast(SlideBags, self._slides).locate(row)
 
     def take(self, rows: ArrayLike | slice) -> Array:
         return self._slides.take(rows)

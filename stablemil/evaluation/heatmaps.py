@@ -36,11 +36,12 @@ class Grid:
     extent: tuple[float, float, float, float]  # left, right, bottom and top, as for `imshow`
 
     @classmethod
-    def around(cls, coords: ArrayLike, max_side: int) -> "Grid":
+    def around(cls, coords: ArrayLike, max_side: int, side: float | None = None) -> "Grid":
+        """`side` is that of a patch, if it is known."""
         xy = np.asarray(coords, dtype=float)
         if xy.ndim != 2 or xy.shape[1] != 2 or not len(xy) or not np.isfinite(xy).all():
             raise ValueError("Coordinates must be finite numbers, with one (x, y) per instance.")
-        step = spacing(xy)
+        step = side or spacing(xy)
         corner = xy.min(axis=0) - step / 2
         step *= np.ceil((xy - corner).max() / step / max_side + 1e-9)
         pixels = ((xy - corner) // step).astype(int)

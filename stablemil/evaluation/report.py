@@ -30,6 +30,7 @@ from stablemil.evaluation.findings import (
     LESS,
     MAX_BAGS,
     MORE,
+    SENTENCE,
     Closeup,
     Concept,
     Findings,
@@ -44,6 +45,8 @@ from stablemil.evaluation.pictures import (
     indexed_picture,
     plot_picture,
     thumbnails,
+    tile_pictures,
+    tissue_picture,
 )
 from .template import COLOURS, page_template
 from .wording import class_name, describe_cause, features_of
@@ -68,6 +71,36 @@ def _shares_plot(found: Findings, concept: Concept) -> str | None:
         lambda figure: draw_shares(figure.subplots(), shares, classes, bags.sites), 6, height
     )
 
+# %% ../../nbs/evaluation/06_report.ipynb #9ae8fef8
+_MAX_NOTED, _NOTE_LENGTH, _SENTENCE_LENGTH, _MAX_SHARES = 6, 60, 400, 4
+
+
+def _clipped(value: Any, length: int) -> str:
+    text = f"{value:.4g}" if isinstance(value, float | np.floating) and value % 1 else str(value)
+    return text if len(text) <= length else f"{text[: length - 1]}…"
+
+
+def _annotation_view(found: Findings, row: int) -> dict[str, Any]:
+    """An instance's sentence and its first few other annotations, the categories first."""
+    table = found.bags.annotations
+    cells = {} if table is None else {str(name): table.iat[row, i] for i, name in enumerate(table)}
+    known = {name: cell for name, cell in cells.items() if pd.isna(cell) is not True}
+    sentence = _clipped(known.pop(SENTENCE, ""), _SENTENCE_LENGTH)
+    names = sorted(known, key=lambda name: name not in found.categories)[:_MAX_NOTED]
+    noted = [(_clipped(name, _NOTE_LENGTH), _clipped(known[name], _NOTE_LENGTH)) for name in names]
+    return {"sentence": sentence, "noted": noted}
+
+
+def _categories_view(found: Findings, concept: Concept, kind: int) -> list[tuple[str, Any]]:
+    """For each annotation, a kind's commonest values with their shares in it and in all."""
+    views = []
+    for name, tally in concept.tallies.items():
+        values = ["not stated", *found.categories[name].categories]
+        own, overall = tally[kind] / max(1, tally[kind].sum()), tally.sum(axis=0) / tally.sum()
+        commonest = np.argsort(-own, kind="stable")[:_MAX_SHARES]
+        views.append((name, [(values[i], own[i], overall[i]) for i in commonest if own[i]]))
+    return views
+
 # %% ../../nbs/evaluation/06_report.ipynb #72d43712
 def _instance_view(each: Instance, found: Findings, images: dict[int, str]) -> dict[str, Any]:
     digits = 1 if each.xy is None or np.abs(each.xy).max() > 10 else 4
@@ -82,6 +115,7 @@ def _instance_view(each: Instance, found: Findings, images: dict[int, str]) -> d
         "rest": _rest(found, concept),
         "xy": xy,
         "image": images.get(each.row),
+        **_annotation_view(found, each.row),
     }
 
 
@@ -114,6 +148,7 @@ def _group_view(found: Findings, number: int, kind: int, images: dict[int, str])
         "reversed": bool(kind != CAUSE and (lead if kind in (ALONG, MORE) else -lead) < -0.05),
         "sites": by_site if len(by_site) <= 6 else by_site[:3] + by_site[-3:],
         "features": features_of(found, concept, kind),
+        "categories": _categories_view(found, concept, kind),
         "examples": [_instance_view(each, found, images) for _, each in concept.examples[kind]],
     }
 
@@ -171,8 +206,12 @@ def _evidence_view(
         or (each.kind == "cause" if found.has_roles else each.values["score"] > sum(scale) / 2)
         for each in listed
     ]
+    tissue = None
+    if found.has_tiles and closeup.extent is not None:
+        tissue = tissue_picture(found.bags, owner, closeup.extent, len(found.shown))
     return view | {
-        "heat": heat_picture(closeup.heat, *scale),
+        "tissue": tissue,
+        "heat": heat_picture(closeup.heat, *scale, over_tissue=tissue is not None),
         "roles": found.has_roles
         and indexed_picture(closeup.kinds, [to_rgb(COLOURS[k]) for k in KINDS]),
         "drawn": [KINDS[kind] for kind in np.unique(closeup.kinds) if kind < len(KINDS)],
@@ -208,17 +247,26 @@ def _bag_view(found: Findings, owner: int) -> dict[str, Any]:
         "other_causes": [pair for pair in other_causes if pair[1]],
         "listed": [],
         "heat": None,
+        "tissue": None,
     }
 
 # %% ../../nbs/evaluation/06_report.ipynb #aa9cc476
-def _views(found: Findings) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """The classes whose evidence is shown, and the bags."""
+def _images(found: Findings, instances: list[Instance]) -> tuple[dict[int, str], list[str]]:
+    if found.has_tiles:
+        return tile_pictures(found.bags, instances)
+    is_cut_off = (found.bags.recipe or {}).get("kind") == "images"
+    note = "No tissue is shown, since these bags were copied into memory from their files."
+    return thumbnails(found.bags, instances), [note] if is_cut_off else []
+
+
+def _views(found: Findings) -> tuple[list[dict[str, Any]], list[dict[str, Any]], list[str]]:
+    """The classes whose evidence is shown, the bags, and notes on what could not be shown."""
     rows = [_bag_view(found, owner) for owner in found.shown]
     if not found.closeups:
-        return [], rows
+        return [], rows, []
     examples = [each for c in found.concepts for kind in c.examples for _, each in kind]
     tops = [each for owner in found.shown for each in found.closeups[owner].tops]
-    images = thumbnails(found.bags, examples + tops)
+    images, notes = _images(found, examples + tops)
     calls = found.calls
     shown = [number for number, name in enumerate(calls.causal) if name in calls.found]
     concepts = [_concept_view(found, number, images) for number in shown]
@@ -232,7 +280,7 @@ def _views(found: Findings) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]
     for row, owner in zip(rows, found.shown, strict=True):
         own = [each for each in examples if each.owner == owner]
         row |= _evidence_view(found, owner, own, scales[found.leading[owner]], images)
-    return concepts, rows
+    return concepts, rows, notes
 
 # %% ../../nbs/evaluation/06_report.ipynb #bb5e53d1
 @dataclass(frozen=True)
@@ -269,7 +317,7 @@ def write_page(
     """Write the report on findings to which every part has been added."""
     bags = found.bags
     calls = found.calls
-    concepts, rows = _views(found)
+    concepts, rows, unshown = _views(found)
     words = "bag bags instance instances" if bags.in_memory else "slide slides patch patches"
     counts = np.bincount(calls.called, minlength=len(calls.classes)).tolist()
     nothing = "Nothing was found: in training, this model was little better than chance."
@@ -279,7 +327,8 @@ def write_page(
         headline=test.verdict if test else None if calls.found else nothing,
         found=bool(calls.found),
         trained_on=training_caution(calls),
-        notes=[*calls.cautions, *([notes] if isinstance(notes, str) else notes)],
+        notes=[*calls.cautions, *([notes] if isinstance(notes, str) else notes), *unshown],
+        any_tissue=any(row["tissue"] for row in rows),
         test=test and _test_view(test, found),
         method=f"Method: {calls.method}",
         threshold=calls.threshold,
@@ -317,7 +366,8 @@ def write_report(
     For the bags that a model is trained on, use `cross_val_explain(...).write_report(path)`.
 
     - `model`: a fitted classifier of this package that has `instance_scores`.
-    - `bags`: their ids, patients, sites, instance ids and coordinates are shown.
+    - `bags`: their ids, patients, sites, instance ids, coordinates and annotations are shown,
+      and their tissue if they were read from the files of `embed`.
     - `y`: their labels, if known. They are set beside the calls, and change none.
     - `title`, `notes`: plain text for the top of the page.
     - `max_bags`: beyond this many, only the bags most likely to hold a cause get a row.

@@ -63,6 +63,14 @@ p.trained { font-size: 15px }
   background: var(--colour) }
 .thumb { width: 44px; height: 44px; object-fit: contain; image-rendering: pixelated;
   vertical-align: middle; border-radius: 3px }
+.thumb[src^="data:image/jpeg"] { width: 64px; height: 64px; image-rendering: auto }
+.gallery { display: grid; gap: 4px; grid-template-columns: repeat(auto-fill, minmax(76px, 1fr)) }
+.gallery a .thumb { display: block; width: 100%; height: auto; aspect-ratio: 1 }
+.sentence { display: block; color: #1c2430; font-size: 13px; white-space: normal }
+.example + .example .sentence { margin-top: 8px }
+.noted td { padding-top: 0; overflow-wrap: anywhere !important; white-space: normal !important }
+tr:has(+ .noted) td { border-bottom: 0 }
+tr:target + .noted { background: #fdeec9 }
 """
 
 # %% ../../nbs/evaluation/09_template.ipynb #a32b03b6
@@ -112,6 +120,10 @@ figure.large { --side: 800px; cursor: zoom-out }
 .map b span { position: absolute; left: 17px; top: -9px; min-width: 16px; border-radius: 8px;
   background: #fff; color: #1c2430; border: 1px solid #1c2430; font-size: 11px; line-height: 14px;
   text-align: center; white-space: nowrap }
+.map .tissue { position: absolute; image-rendering: auto; filter: saturate(.3) brightness(1.1) }
+.tissue + img { position: relative }
+body:has(#scores:not(:checked)) .tissue { filter: none }
+body:has(#scores:not(:checked)) .tissue + img { visibility: hidden }
 .ramp { height: 8px; border-radius: 4px; background: linear-gradient(to right, var(--ramp)) }
 figcaption span { display: inline-block; margin-right: 8px }
 figcaption .line span { margin: 0 }
@@ -180,6 +192,18 @@ _GROUP = """
 <span class="bar"><i style="width:{{ '%.1f' % (100 * share) }}%"></i></span>
 {%- endmacro %}
 
+{% macro place(each) %}
+{{ " at " ~ each.xy if each.xy else ", " ~ part ~ " " ~ each.name }}
+{%- endmacro %}
+
+{% macro sentence(each) %}
+{% if each.sentence %}<q class="sentence" dir="auto">{{ each.sentence }}</q>{% endif %}
+{%- endmacro %}
+
+{% macro noted(each) %}
+{% for name, value in each.noted %}{{ name }}: {{ value }}{{ " · " if not loop.last }}{% endfor %}
+{%- endmacro %}
+
 {% macro group_card(group, name, rest) %}
 <div class="card group" style="--colour:var(--{{ group.kind }})">
 <h3>{{ {"cause": "Likely causes of " ~ name if causal else "Top " ~ parts ~ " for " ~ name,
@@ -205,14 +229,25 @@ common on the other side.</p>{% endif %}
 <div class="line"><span>{{ feature.name }}</span>
 <span>{{ "%.1f" % (feature.gap | abs) }} {{ "higher" if feature.gap > 0 else "lower" }}</span></div>
 {% endfor %}
+{% for annotation, values in group.categories %}
+<h4>By {{ annotation }}</h4>
+{% for value, share, overall in values %}
+<div class="line"><span>{{ value }}</span><span><b>{{ share | percent }}</b>
+<span class="quiet">({{ overall | percent }} of all)</span></span></div>
+{% endfor %}
+{% endfor %}
 {% if group.examples %}<h4>Clear examples</h4>{% endif %}
-{% for example in group.examples %}
-{% set where = " at " ~ example.xy if example.xy else ", " ~ part ~ " " ~ example.name %}
-{% set text = example.bag ~ where %}
-{% if example.image %}<a href="#{{ example.anchor }}" title="{{ text }}">
+<div class="gallery">
+{% for example in group.examples if example.image %}
+{% set text = example.bag ~ place(example) ~ (". " ~ noted(example) if example.noted else "") %}
+<a href="#{{ example.anchor }}" title="{{ text }}">
 <img class="thumb" alt="{{ text }}" src="{{ example.image }}"></a>
-{% else %}<div class="quiet"><a href="#{{ example.anchor }}">{{ example.bag }}</a>
-{{- where }}</div>{% endif %}
+{% endfor %}
+</div>
+{% for example in group.examples if not example.image %}
+<div class="quiet example">{{ sentence(example) }}
+{{- "" }}<a href="#{{ example.anchor }}">{{ example.bag }}</a>
+{{- place(example) }}{% if example.noted %} · {{ noted(example) }}{% endif %}</div>
 {% endfor %}
 {% endif %}
 </div>
@@ -221,9 +256,11 @@ common on the other side.</p>{% endif %}
 
 # %% ../../nbs/evaluation/09_template.ipynb #2a34ff50
 _MAPS = """
-{% macro picture(bag, source, alt, rings=()) %}
+{% macro picture(bag, source, alt, rings=(), tissue=none) %}
 <div class="map" style="aspect-ratio:{{ '%.4f' % bag.aspect }};max-width:calc(var(--side) *
-{{ '%.4f' % bag.aspect }})"><img loading="lazy" alt="{{ alt }}" src="{{ source }}">
+{{ '%.4f' % bag.aspect }})">
+{%- if tissue %}<img class="tissue" loading="lazy" alt="Tissue" src="{{ tissue }}">{% endif -%}
+<img loading="lazy" alt="{{ alt }}" src="{{ source }}">
 {%- for ring in rings %}
 <b style="left:{{ '%.1f' % ring.left }}%;top:{{ '%.1f' % ring.top }}%"><span>
 {{- ring.text }}</span></b>
@@ -232,7 +269,7 @@ _MAPS = """
 
 {% macro maps(bag) %}
 <figure><h3>Score for {{ bag.concept }}</h3>
-{{ picture(bag, bag.heat, "Heat map", bag.rings) }}
+{{ picture(bag, bag.heat, "Heat map", bag.rings, bag.tissue) }}
 <figcaption><div class="ramp"></div>
 <div class="line"><span>typical</span><span>{{ "likely cause" if causal else "high" }}</span></div>
 </figcaption></figure>
@@ -282,6 +319,8 @@ Also {{ count | counted("likely cause", "likely causes") }} of {{ name }}.
 {%- if bag.heat %}<td class="wide">{{ each.xy }}{% endif %}<td>{{ "%.3g" % each.score }}
 {%- if causal %}<td>{{ each.untreated_rate | percent }} → {{ each.effect | percent }}
 <span class="quiet">({{ each.low | percent }} to {{ each.high | percent }})</span>{% endif %}
+{% if each.sentence or each.noted %}<tr class="noted"><td><td colspan="5">{{ sentence(each) }}
+<span class="quiet">{{ noted(each) }}</span>{% endif %}
 {% endfor %}
 </table>{% endif %}</div>
 {% endmacro %}
@@ -302,6 +341,8 @@ likely to hold a cause. The summary above covers all {{ n_bags | counted(whole, 
 {% if any_unfamiliar %}<option value="unfamiliar">Unfamiliar{% endif %}</select>
 <select id="order" aria-label="Order"><option value="rank">Strongest evidence first
 <option value="doubt">Least certain first<option value="name">By id</select>
+{% if any_tissue %}<label><input id="scores" type="checkbox" checked> Scores over the tissue</label>
+{% endif %}
 <span id="count" class="quiet" role="status"></span></div>
 <div class="bags" style="--columns:{{ 2 + sited + labelled + causal }}">
 <div class="row head"><span>{{ whole | capitalize }}</span>
@@ -440,9 +481,11 @@ elsewhere.
 <dt>Associated<dd>More common on one side of the label, and the data cannot tell why. It may be a
 weaker form of the cause, or a background.
 {% endif %}
-{% if bags[0].heat %}
+{% if bags[0].heat or any_tissue %}
 <dt>Maps<dd>Click one to enlarge it. x runs to the right and y down.
 All maps share one colour scale.
+{% if any_tissue %}The tissue shows through where scores are typical. To see it alone and in full
+colour, untick "Scores over the tissue".{% endif %}
 {% if not causal %}That scale is relative to the {{ wholes }} in this report.{% endif %}
 Where a pixel covers several {{ parts }} it shows the highest value, so no cause is hidden and
 scattered ones look more widespread than they are. Rings mark the listed
