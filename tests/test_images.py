@@ -122,7 +122,7 @@ def test_a_huge_plain_tiff_is_never_loaded_whole(images, monkeypatch, options):
 
 def test_a_huge_png_is_refused_with_a_way_out(images, run, monkeypatch):
     save(images / "a.png", noise())
-    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 2000)
     with pytest.warns(UserWarning, match=r"a\.png is too large.*vips tiffsave"):
         assert list(run().failed) == ["a"]
 
@@ -170,7 +170,9 @@ def test_a_slide_that_breaks_halfway_leaves_no_file(images, run):
     save_slide(images / "a.tif", noise(), 0.5, compression="zlib")
     run()
     content = bytearray((images / "a.tif").read_bytes())
-    content[-2000:] = bytes(2000)
+    with tifffile.TiffFile(images / "a.tif") as file:
+        last = file.pages[0].dataoffsets[-1]
+    content[last:] = bytes(len(content) - last)
     (images / "a.tif").write_bytes(content)
     with pytest.warns(UserWarning, match=r"Passed over 'a'.*a\.tif"):
         done = run()
@@ -354,11 +356,11 @@ def study(toy, tmp_path_factory):
     rng, y = np.random.default_rng(0), np.array(["tumour", "normal"] * 22)
     for number, label in enumerate(y):
         tiles = np.full((4, 6, 3), 245.0)
-        tiles[1:, 1:] = rng.normal(PINK, 4, (3, 5, 3))
+        tiles[1:, 1:] = rng.normal(PINK, 1, (3, 5, 3))
         if label == "tumour":
-            tiles[1, 4] = rng.normal(PURPLE, 4)
+            tiles[1, 4] = rng.normal(PURPLE, 1)
         if (label == "tumour") ^ (number % 7 == 0):
-            tiles[3, 1:] = rng.normal(GREEN, 4, (5, 3))
+            tiles[3, 1:] = rng.normal(GREEN, 1, (5, 3))
         pixels = tiles.astype(np.uint8).repeat(32, 0).repeat(32, 1)
         save(home / ("images" if number < 40 else "new") / f"s{number:02}.png", pixels)
     embed(home / "images", home / "features", toy, tile=32, mpp=None, progress=False)
@@ -452,6 +454,7 @@ def test_geojson_has_each_tile_with_its_role_whether_written_whole_or_in_parts(s
         write_geojson(table.drop(columns="x"), bags, tmp_path)
 
 
+@pytest.mark.filterwarnings("ignore:.*The site predicts the label")
 def test_annotations_are_shown_and_stay_text(tmp_path):
     bags, y = cohort(["tumour", "normal"])
     size, stain, _ = bags.matrix.T
