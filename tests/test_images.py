@@ -155,6 +155,14 @@ def test_a_small_image_is_one_tile_and_a_blank_one_is_named(images, run):
     assert run(keep_blank=True).n_tiles == 5
 
 
+def test_an_image_of_a_few_loose_cells_is_still_a_bag(images, run):
+    pixels = np.full((64, 64, 3), 240, np.uint8)
+    pixels[40:44, 8:12] = PURPLE
+    save(images / "scant.png", pixels)
+    with pytest.warns(UserWarning, match="Almost blank.*'scant'"):
+        assert_array_equal(stored(run().files["scant"], "coords"), [[0, 32]])
+
+
 def test_a_folder_of_tiles_is_a_bag_that_knows_its_files(images, run):
     for seed, name in enumerate(["a/x64_y0.png", "a/x32_y96.png", "b/one.png", "b/two.png"]):
         save(images / name, noise(seed, (32, 32, 3)))

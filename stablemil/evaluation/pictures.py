@@ -108,7 +108,7 @@ def tissue_picture(bags: Bags, owner: int, extent: tuple[float, ...], n_maps: in
         overview = read_overview(slide, box, side)
     except ValueError:  # the map can stand alone
         return None
-    return overview and _data_uri(overview, **_JPEG)
+    return None if overview is None else _data_uri(overview, **_JPEG)
 
 # %% ../../nbs/evaluation/16_pictures.ipynb #6be100e2
 _MAX_THUMBNAILS = 1000

@@ -214,9 +214,13 @@ class Embedded:
 _TOO_COARSE = 1.5  # times the wanted micrometres per pixel
 
 
-def _warn_of_scales(slides: dict[str, Slide], mpp: float) -> None:
-    cut = {name: slide for name, slide in slides.items() if not slide.has_names}
-    scales = {name: (read_origin(slide) or {}).get("mpp") for name, slide in cut.items()}
+def _warn_of_images(slides: dict[str, Slide], mpp: float | None) -> None:
+    origins = {name: read_origin(slide) or {} for name, slide in slides.items()}
+    if scant := [name for name, origin in origins.items() if origin.get("is_scant")]:
+        warn_user(f"Almost blank, so that only a few specks were kept: {some(scant)}.")
+    if mpp is None:
+        return
+    scales = {name: origins[name].get("mpp") for name in slides if not slides[name].has_names}
     if unknown := [name for name, own in scales.items() if own is None]:
         warn_user(
             f"No scale is stated by {count(len(unknown), 'image')}, tiled at full resolution and "
@@ -260,8 +264,7 @@ def embed_all(
                 failed[name] = str(error)
                 warn_user(f"Passed over {name!r}. {error}")
     slides = {name: Slide.at(path) for name, path in targets.items() if name not in failed}
-    if recipe["mpp"] is not None:
-        _warn_of_scales(slides, recipe["mpp"])
+    _warn_of_images(slides, recipe["mpp"])
     files = {name: targets[name] for name in slides}
     blank = [name for name, slide in slides.items() if not slide.shape[0]]
     return Embedded(files, kept, blank, failed, sum(s.shape[0] for s in slides.values()), recipe)

@@ -125,7 +125,8 @@ def _steps(
             pretrained_cfg=config["settings"] | {"state_dict": weights},
             **config["arguments"] | {"num_classes": 0},
         )
-    settings = timm.data.resolve_data_config(config["settings"])
+    preprocessing: Any = timm.data
+    settings = preprocessing.resolve_data_config(config["settings"])
     network.pretrained_cfg.pop("state_dict", None)
     network.eval().to(device, memory_format=torch.channels_last)
     mean, std = (torch.tensor(settings[k], device=device).view(-1, 1, 1) for k in ("mean", "std"))
@@ -135,7 +136,7 @@ def _steps(
             batch = torch.from_numpy(tiles).to(device, memory_format=torch.channels_last)
             return network((batch / 255 - mean) / std).flatten(1).float().cpu().numpy()
 
-    to_bytes = timm.data.create_transform(**settings, use_prefetcher=True)
+    to_bytes = preprocessing.create_transform(**settings, use_prefetcher=True)
     return lambda tile: np.asarray(to_bytes(tile)), encode
 
 # %% ../../nbs/images/04_encoders.ipynb #da4b3777

@@ -60,7 +60,7 @@ def write_features(
     whereabouts: dict[str, Any],
 ) -> None:
     """Write the batches as they come. The file appears whole, or not at all."""
-    facts = {"size": tiling.size, "mpp": tiling.mpp, "scanned_from": tiling.scanned_from}
+    facts = {name: getattr(tiling, name) for name in ("size", "mpp", "scanned_from", "is_scant")}
     with atomic(target) as temporary, h5py.File(temporary, "w", locking=False) as file:
         features = file.create_dataset("features", (len(tiling.coords), n_features), np.float32)
         features.attrs["encoder"] = recipe["encoder"]

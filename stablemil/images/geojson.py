@@ -32,7 +32,8 @@ def _geometry(bags: Bags, owner: int) -> tuple[float, list[float]]:
         if slide.patch_side is not None:
             return slide.patch_side, (read_origin(slide) or {}).get("scanned_from", [0, 0])
     coords = bags[[owner]].coords
-    places = np.unique(coords[np.isfinite(coords).all(1)], axis=0) if coords is not None else []
+    coords = np.empty((0, 2)) if coords is None else coords
+    places = np.unique(coords[np.isfinite(coords).all(axis=1)], axis=0)
     if len(places) < 2:
         return 1.0, [0, 0]
     return float(np.median(KDTree(places).query(places, k=2, p=np.inf)[0][:, 1])), [0, 0]

@@ -24,8 +24,8 @@ from .strips import images_extra, strip_window
 # %% ../../nbs/images/01_reading.ipynb #08a377ab
 TIFFS = (".tif", ".tiff", ".btf", ".tf8")
 ORDINARY = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".gif", ".jp2", *TIFFS)
-SCANS = (".svs", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".vmu", ".svslide", ".qptiff")
-SCANS += (".czi", ".vsi", ".isyntax")  # where OpenSlide cannot read one, it is named as failed
+_DOUBTFUL = (".qptiff", ".czi", ".vsi", ".isyntax")  # better named as failed than passed over
+SCANS = (".svs", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".vmu", ".svslide", *_DOUBTFUL)
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF", "JPEG2000")
 
 

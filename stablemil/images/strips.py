@@ -44,7 +44,8 @@ def _mapped(path: Path, page: Any, dtype: str) -> Window:
 
 
 def _decoded(path: Path, page: Any) -> Window:
-    height, decode, lock = page.rowsperstrip, page.decode, threading.Lock()
+    height: int = page.rowsperstrip
+    decode, lock = page.decode, threading.Lock()
 
     @lru_cache(KEPT_ROWS // height + 2)
     def strip(number: int) -> Array:
