@@ -15,11 +15,15 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+import typer
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 from test_report import HOSTILE, Page, cohort, fitted
+from typer.testing import CliRunner
 
 from stablemil import Bags, StableMIL, load, read_bags
+from stablemil.cli.console import console
+from stablemil.cli.embedding import embed as embed_command
 from stablemil.data.folder import find_file
 from stablemil.data.pooling import pool_patients
 from stablemil.data.slides import SlideBags
@@ -32,7 +36,7 @@ for _package in ("timm", "openslide"):
     pytest.importorskip(_package, reason='needs pip install "stablemil[images]"')
 tifffile = pytest.importorskip("tifffile")
 
-QUICK = {"n_starts": 4, "n_landmarks": 50, "pos_label": "tumour", "random_state": 0}
+QUICK = {"n_starts": 3, "n_landmarks": 40, "pos_label": "tumour", "random_state": 0}
 PINK, PURPLE, GREEN = (225, 150, 190), (70, 20, 120), (40, 150, 60)
 
 
@@ -186,6 +190,19 @@ def test_a_slide_that_breaks_halfway_leaves_no_file(images, run):
         done = run()
     assert list(done.failed) == ["a"] and done.kept == ["z"]
     assert os.listdir(images.parent / "features") == ["z.h5"]
+
+
+def test_the_command_goes_on_past_a_damaged_slide_and_then_fails(images, toy, monkeypatch):
+    (images / "a.SVS").write_text("The copy failed.")
+    save(images / "b.png", noise())
+    monkeypatch.chdir(images.parent)
+    app = typer.Typer()
+    app.command()(console()(embed_command))
+    arguments = ["images", "-o", "out", "--encoder", str(toy), "--tile", "32", "--mpp", "0"]
+    result = CliRunner().invoke(app, arguments)
+    assert result.exit_code == 1 and "a.SVS: it is damaged" in result.output
+    assert "1 bag with 6 tiles, 1 failed" in result.output
+    assert read_bags("out")[0].recipe["mpp"] is None
 
 
 def with_encode(monkeypatch, toy, encode):

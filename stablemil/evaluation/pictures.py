@@ -38,7 +38,7 @@ def _data_uri(image: Image.Image, kind: str = "png", **options: Any) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
-_OPACITY = 0.75 * np.linspace(0, 1, _LEVELS) ** 2  # over tissue, which typical scores leave clear
+_OPACITY = 0.6 * np.linspace(0, 1, _LEVELS) ** 1.5  # over tissue, which typical scores leave clear
 
 
 def indexed_picture(codes: Array, colours: ArrayLike, opacity: Array | None = None) -> str:

@@ -134,6 +134,7 @@ dd { margin: 0 }
   .row { grid-template-columns: repeat(3, minmax(0, 1fr)); gap: 8px; font-size: 13px }
   .wide { display: none }
   .panel { padding-left: 16px }
+  .listing img.thumb { width: 44px; height: 44px }
   .listing td, .listing th { white-space: normal; padding-right: 6px; overflow-wrap: normal }
   .listing .name { min-width: 0; overflow-wrap: anywhere }
   .role .key { display: none }  dl { grid-template-columns: 1fr }
@@ -314,7 +315,8 @@ Also {{ count | counted("likely cause", "likely causes") }} of {{ name }}.
 {% for each in bag.listed %}
 {% if loop.index0 == bag.n_tops %}<tr><th colspan="6">Examples from the cards above{% endif %}
 <tr id="{{ each.anchor }}"><td>{{ loop.index }}<td class="name">
-{%- if each.image %}<img class="thumb" alt="" src="{{ each.image }}"> {% endif %}{{ each.name }}
+{%- if each.image %}<img class="thumb" loading="lazy" alt="" src="{{ each.image }}"> {% endif %}
+{{- each.name }}
 {%- if causal %}<td class="role">{{ role(each.kind, each) }}{% endif %}
 {%- if bag.heat %}<td class="wide">{{ each.xy }}{% endif %}<td>{{ "%.3g" % each.score }}
 {%- if causal %}<td>{{ each.untreated_rate | percent }} → {{ each.effect | percent }}
