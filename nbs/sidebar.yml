@@ -14,6 +14,9 @@ website:
           - tutorials/01_first_steps.ipynb
           - tutorials/02_your_own_data.ipynb
           - tutorials/03_slides_from_several_hospitals.ipynb
+          - tutorials/04_images.ipynb
+          - tutorials/05_cells.ipynb
+          - tutorials/06_text.ipynb
           - tutorials/07_auditing.ipynb
       - section: Theory
         contents:
@@ -119,6 +122,7 @@ website:
           - api.ipynb
           - cli/index.ipynb
           - data/files/index.ipynb
+          - images/index.ipynb
           - core/11_saving.ipynb
           - loading.ipynb
           - core/13_parallel.ipynb
@@ -141,6 +145,15 @@ website:
               - data/12_cohort_sources.ipynb
               - data/14_scenarios.ipynb
               - data/15_pooling.ipynb
+              - images/00_strips.ipynb
+              - images/01_reading.ipynb
+              - images/02_finding.ipynb
+              - images/03_tiling.ipynb
+              - images/04_encoders.ipynb
+              - images/05_feature_files.ipynb
+              - images/06_embedding.ipynb
+              - images/07_new_images.ipynb
+              - images/08_geojson.ipynb
           - section: Evaluation
             contents:
               - evaluation/index.ipynb
@@ -188,6 +201,8 @@ website:
               - core/15_transformer.ipynb
               - core/17_trees.ipynb
               - core/18_two_class_methods.ipynb
+              - core/20_steps.ipynb
+              - core/21_recipes.ipynb
           - section: Inside the readers
             contents:
               - data/files/00_writing.ipynb
@@ -210,6 +225,10 @@ website:
               - data/files/17_packed.ipynb
               - data/files/18_reading.ipynb
               - data/files/19_exporting.ipynb
+              - data/files/20_cytometry.ipynb
+              - data/files/21_annotated.ipynb
+              - data/files/22_sentences.ipynb
+              - data/files/23_sentence_encoders.ipynb
           - section: Inside the commands
             contents:
               - cli/00_console.ipynb
@@ -220,6 +239,7 @@ website:
               - cli/05_comparing.ipynb
               - cli/06_explaining.ipynb
               - cli/07_studies.ipynb
+              - cli/08_embedding.ipynb
               - cli/09_auditing.ipynb
           - guide/04_contributing.ipynb
           - guide/05_site.ipynb

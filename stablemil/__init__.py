@@ -16,12 +16,16 @@ if TYPE_CHECKING:
     from stablemil.core.leaks import LeakWarning as LeakWarning
     from stablemil.core.leaks import SiteWarning as SiteWarning
     from stablemil.core.ranges import OutlierWarning as OutlierWarning
+    from stablemil.core.recipes import read_for as read_for
+    from stablemil.core.recipes import with_tfidf as with_tfidf
     from stablemil.core.saving import ModelFileError as ModelFileError
+    from stablemil.core.saving import save as save
     from stablemil.core.transformer import InstanceTransformer as InstanceTransformer
     from stablemil.core.validation import CautionWarning as CautionWarning
     from stablemil.core.validation import PositiveClassWarning as PositiveClassWarning
     from stablemil.core.validation import WeakSignalWarning as WeakSignalWarning
     from stablemil.data.bags import Bags as Bags
+    from stablemil.data.files.annotated import write_scores as write_scores
     from stablemil.data.files.exporting import write_bags as write_bags
     from stablemil.data.files.reading import read_bags as read_bags
     from stablemil.data.files.request import FileError as FileError
@@ -35,12 +39,14 @@ if TYPE_CHECKING:
 else:
     __getattr__, __dir__, __all__ = lazy_loader.attach(
         __name__,
-        submodules=["baselines", "data", "deep", "evaluation", "experiments"],
+        submodules=["baselines", "data", "deep", "evaluation", "experiments", "images"],
         submod_attrs={
             "core.estimator": ["BagClassifier"],
             "core.leaks": ["LeakWarning", "SiteWarning"],
             "core.ranges": ["OutlierWarning"],
-            "core.saving": ["ModelFileError"],
+            "core.recipes": ["read_for", "with_tfidf"],
+            "core.saving": ["ModelFileError", "save"],
+            "data.files.annotated": ["write_scores"],
             "core.transformer": ["InstanceTransformer"],
             "core.validation": ["CautionWarning", "PositiveClassWarning", "WeakSignalWarning"],
             "data.bags": ["Bags"],

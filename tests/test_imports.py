@@ -14,11 +14,12 @@ BUILDS_ON = {
     "core": {"data"},
     "baselines": {"data", "core"},
     "deep": {"data", "core"},
+    "images": {"data", "core"},
     "stable": {"data", "core", "baselines"},
     "loading": {"data", "core", "baselines", "deep", "stable"},
-    "evaluation": {"data", "core", "stable"},
+    "evaluation": {"data", "core", "images", "stable"},
     "experiments": {"data", "core", "baselines", "deep", "stable", "evaluation"},
-    "cli": {"data", "core", "baselines", "deep", "loading", "evaluation", "experiments"},
+    "cli": {"data", "core", "baselines", "deep", "images", "loading", "evaluation", "experiments"},
 }
 MODULE = rf"stablemil\.({'|'.join(BUILDS_ON)})(\.\w+)*"
 IMPORTERS = ("import_module", "__import__")

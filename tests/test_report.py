@@ -12,6 +12,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from PIL import Image
 from scipy import sparse
+from sklearn.dummy import DummyClassifier
 from sklearn.pipeline import make_pipeline
 
 from stablemil import Bags, StableMIL, WeakSignalWarning
@@ -228,7 +229,7 @@ def test_mistakes_are_explained_and_write_nothing(study, tmp_path):
     model, bags, y = study
     for method, options, message in [
         (MiFV(pos_label="tumour").fit(bags, y), {}, "MiFV scores whole bags only"),
-        (make_pipeline(model), {}, "not a Pipeline"),
+        (make_pipeline(DummyClassifier()), {}, "not a DummyClassifier"),
         (StableMIL(), {}, "not fitted"),
         (model, {"y": ["benign"] * 40}, "Bag 's0' has label 'benign'"),
         (model, {"max_bags": 0}, "max_bags"),

@@ -17,6 +17,7 @@ from .auditing import audit
 from .comparing import evaluate
 from .console import console as _console
 from .describing import info
+from .embedding import embed
 from .explaining import explain
 from .fitting import fit, predict
 from .studies import demo, reproduce
@@ -30,7 +31,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
     epilog="Start with: stablemil info FILE",
 )
-for _command in (info, evaluate, fit, predict, explain, audit, demo, reproduce):
+for _command in (info, embed, evaluate, fit, predict, explain, audit, demo, reproduce):
     app.command()(_console()(_command))
 
 

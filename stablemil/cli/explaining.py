@@ -6,7 +6,7 @@
 __all__ = ['DEFAULT_REPORT', 'Report', 'Top', 'destinations', 'explain']
 
 # %% ../../nbs/cli/06_explaining.ipynb #1656b00e
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -27,7 +27,7 @@ from ..data.files.request import count
 
 # %% ../../nbs/cli/06_explaining.ipynb #5e3f341a
 def _tables(
-    model: Any, bags: Any, found: Any, top: int | None, kept: list[Any] | None
+    model: Any, bags: Any, found: Any, top: int | None, takers: list[Callable[[Any], Any]]
 ) -> Iterator[Any]:
     from tqdm import tqdm
 
@@ -38,8 +38,8 @@ def _tables(
             if found is not None:
                 found.add(part)
             table = instance_table(model, part)
-            if kept is not None:
-                kept.append(table)
+            for take in takers:
+                take(table)
             if top is not None:
                 ranked = table[["score"]].assign(owner=part.bags.owners)
                 ranked = ranked.sort_values(["owner", "score"], ascending=[True, False])
@@ -98,6 +98,10 @@ def explain(
     no_report: Annotated[bool, typer.Option("--no-report", help="Write only the table.")] = False,
     top: Top = None,
     obs: Obs = None,
+    geojson: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", file_okay=False, help="For a QuPath file of each slide."),
+    ] = None,
     device: LoadDevice = None,
 ) -> None:
     """Write a table with one row per instance, and an HTML report.
@@ -125,14 +129,22 @@ def explain(
         say(f"Warning: {training_caution(calls)}")
     found = report and Findings(calls, described, known_labels(reading.y, model), MAX_BAGS)
     kept: list[Any] = []
-    tables = _tables(model, bags, found, top, kept if obs else None)
+    takers: list[Callable[[Any], Any]] = [] if obs is None else [kept.append]
+    if geojson is not None:
+        from stablemil.images import write_geojson
+
+        takers.append(lambda table: write_geojson(table, reading.bags, geojson))
+    tables = _tables(model, bags, found, top, takers)
     heading = f"Evidence report: {file.resolve().name}", reading.skipped
 
     def finish() -> None:
         _finish(tables, found, report, *heading)
-        if obs is not None:
+        if takers:
             for _ in tables:  # whatever a closed pipe left unread
                 pass
+        if geojson is not None:
+            say(f"Wrote a GeoJSON file for each slide to {geojson}")
+        if obs is not None:
             write_obs(file, pd.concat(kept), obs)
 
     try:

@@ -69,9 +69,14 @@ class Flags:
     encoder: Annotated[
         str | None,
         _flag(
-            "For text: tfidf (the default), or a sentence encoder or its folder.", metavar="NAME"
+            "For text: tfidf (the default), or a sentence encoder or its folder. For images: the "
+            "folder that now holds a model's encoder.",
+            metavar="NAME",
         ),
     ] = None
+    skip_unusable: Annotated[
+        bool, _flag("Leave out images that are damaged or blank.", "--skip-unusable")
+    ] = False
     pool_patients: Annotated[
         bool, _flag("Make one bag of each patient's slides.", "--pool-patients")
     ] = False
@@ -81,6 +86,7 @@ class Flags:
         options = {name: value for name, value in asdict(self).items() if value}
         options |= {} if self.arcsinh is None else {"arcsinh": self.arcsinh}  # 0 is a mistake
         options.pop("pool_patients", None)
+        options.pop("skip_unusable", None)
         pairs = [text.rpartition("=") for text in options.pop("column", [])]
         for name, _, role in pairs:
             if not name:
@@ -152,10 +158,15 @@ def read(file: Path, flags: Flags, model: Any = None) -> Any:
     """Read a file, for a fitted `model` if there is one, and say what was assumed."""
     from stablemil.core.wrappers import entrance
     from stablemil.data.bags import is_plain_text
+    from stablemil.images import features_for, holds_images
 
     options = flags.options()
     say(f"Reading {file}...")
     first = None if model is None else entrance(model)
+    recipe = getattr(first, "recipe_", None) or {}
+    if recipe.get("kind") == "images" and holds_images(file):
+        encoder = options.pop("encoder", None)
+        file = features_for(recipe, file, encoder=encoder, skip_unusable=flags.skip_unusable)
     reading, warned = (
         read_quietly(file, options) if first is None else _remade(first, file, options)
     )

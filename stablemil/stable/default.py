@@ -180,6 +180,7 @@ class StableMIL(BagClassifier):
 
         - `bag`, `position`: the bag's id, and the instance's row in it.
         - `instance`, `x`, `y`: the instance's id and coordinates, if the bags have them.
+        - the bags' `annotations`, if they have any.
         - `class`: with more than two classes, the one that the instance scores highest for.
         - `score`: as `instance_scores`.
         - `effect`: the share of negative bags called positive once `copies` of the instance are

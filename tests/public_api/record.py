@@ -29,7 +29,16 @@ from stablemil.experiments import read_results
 
 FILE = Path(__file__).with_name("promised.json")
 RESULTS = Path(__file__).parents[2] / "results/cpu/table1.tsv"
-PARTS = ("", ".baselines", ".data", ".data.files", ".deep", ".evaluation", ".experiments")
+PARTS = (
+    "",
+    ".baselines",
+    ".data",
+    ".data.files",
+    ".deep",
+    ".evaluation",
+    ".images",
+    ".experiments",
+)
 PACKAGES = [f"stablemil{part}" for part in PARTS]
 QUICK = {"n_starts": 3, "n_landmarks": 20, "n_trees": 10, "epochs": 1, "random_state": 0}
 ON_THE_API_PAGE = {"classes_", "n_features_in_", "neg_label_", "pos_label_"}
