@@ -22,6 +22,7 @@ from test_report import HOSTILE, Page, cohort, fitted
 from typer.testing import CliRunner
 
 from stablemil import Bags, StableMIL, load, read_bags
+from stablemil.cli import app
 from stablemil.cli.console import console
 from stablemil.cli.embedding import embed as embed_command
 from stablemil.data.folder import find_file
@@ -392,6 +393,18 @@ def study(toy, tmp_path_factory):
     bags, _ = read_bags(home / "features")
     StableMIL(**QUICK).fit(bags, y[:40]).save(home / "model")
     return home, load(home / "model"), bags, y
+
+
+def test_the_commands_take_raw_images_and_write_for_qupath(study, tmp_path):
+    home, _, _, y = study
+    given = [str(home / "model"), str(home / "new")]
+    done = CliRunner().invoke(app, ["predict", *given])
+    assert [line.split(",")[1] for line in done.stdout.splitlines()[1:]] == y[40:].tolist()
+    outputs = ["-o", str(tmp_path / "r.html"), "--geojson", str(tmp_path / "qupath")]
+    done = CliRunner().invoke(app, ["explain", *given, *outputs])
+    assert done.exit_code == 0, done.output
+    assert sorted(path.stem for path in tmp_path.glob("qupath/*")) == ["s40", "s41", "s42", "s43"]
+    assert "data:image/jpeg" in (tmp_path / "r.html").read_text("utf-8")
 
 
 def test_a_saved_model_takes_raw_images_and_refuses_other_features(study, images, run):

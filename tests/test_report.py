@@ -128,7 +128,9 @@ def test_a_widespread_cause_is_added_in_a_realistic_amount(study, report):
 
     rule = model.model_.rule  # with no centred view, treated bags can be built for comparison
     plain = replace(rule, detectors=rule.detectors[:2], weights=rule.weights[:4])
-    model.model_ = replace(model.model_, rule=plain)
+    negatives = model.model_.negatives
+    negatives = replace(negatives, values=negatives.values[:, :4])
+    model.model_ = replace(model.model_, rule=plain, negatives=negatives)
     hosts = x[y == 0]
     effects = model.explain(x[[1]], negative_bags=hosts).effect
     assert effects.nunique() > 1
