@@ -8,7 +8,7 @@ A second call with the same file resumes, and prints the summary again.
 import sys
 import time
 import warnings
-from itertools import product
+from itertools import islice, product
 from pathlib import Path
 
 import pandas as pd
@@ -23,7 +23,7 @@ from stablemil.experiments.robustness import robustness_task
 
 SOURCES = ("digits-pixels", "newsgroups", "digits-gradients")
 SHIFTS = ("background", "pen mark", "stain", "faint stain", "none")
-N_AUDITED = 200
+N_TASKS, N_AUDITED = 35, 200
 
 
 def fitted_models(train):
@@ -89,7 +89,9 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     path, seed = Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 1
     runs = pd.read_csv(path) if path.exists() else pd.DataFrame(columns=["number"])
-    for number, (_, source, shift) in enumerate(product(range(2), SOURCES, SHIFTS)):
+    for number, (_, source, shift) in enumerate(
+        islice(product(range(3), SOURCES, SHIFTS), N_TASKS)
+    ):
         if number not in set(runs.number):
             task = robustness_task(source, shift, (number + number // 5) % 5, seed)
             rows = pd.DataFrame(audited(task)).assign(number=number, source=source, shift=shift)

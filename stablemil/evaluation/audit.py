@@ -146,7 +146,8 @@ def _stock(
     sizes = np.cumsum([len(each) for each in rows])
     donors = np.split(np.arange(sizes[-1]), sizes[:-1])
     ordinary = np.flatnonzero([concept.side == 0 for concept in concepts])
-    return Stock(counts, donors, ordinary, rng), gather(bags, np.concatenate(rows))
+    stock = Stock(counts, donors, ordinary, counts[~positive].sum(axis=0), rng)
+    return stock, gather(bags, np.concatenate(rows))
 
 # %% ../../nbs/evaluation/25_audit.ipynb #6d24139d
 _Ask = Callable[[list[Edit]], Array]  # from edits to the model's calls
