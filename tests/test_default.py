@@ -90,7 +90,7 @@ def test_offsets_of_known_sites_do_not_mislead():
 def test_a_site_that_predicts_the_label_is_named(task):
     bags, y = task.train.bags, task.train.y
     names = np.where(y | (np.arange(len(y)) < 6), "north", "south")
-    with pytest.warns(SiteWarning, match=r"from site 'north' are positive, and 0% .* 'south'"):
+    with pytest.warns(SiteWarning, match=r"from site 'north' have the label 1, and 0% .* 'south'"):
         quick().fit(bags, y, sites=names)
     with pytest.warns(SiteWarning, match="No site has both classes"):
         quick().fit(bags, y, sites=y)

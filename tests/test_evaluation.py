@@ -135,7 +135,7 @@ def test_models_without_instance_scores_or_decision_values():
         assert metrics == {"accuracy": 1, "balanced_accuracy": 1, "auc": 1}
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:.*may leak the label")  # these bags do
 def test_undefined_metrics_are_nan():
     metrics = evaluate_fitted(Spy().fit(BAGS, Y), BAGS[:2], Y[:2], CAUSES[:2])
     assert metrics.pop("accuracy") == 1

@@ -42,6 +42,7 @@ def test_each_function_that_returns_a_table_has_its_columns_recorded():
         for value in filter(inspect.isfunction, values)
         if "DataFrame" in str(inspect.signature(value).return_annotation)
     }
+    returning.remove("compare_robustness")  # its columns are the caller's own names
     assert {"explain"} <= returning <= {name.rpartition(".")[2] for name in record.tables()}
 
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from stablemil.data.colon import load_colon_cancer as load_colon_cancer
     from stablemil.data.colon import load_colon_tissue as load_colon_tissue
     from stablemil.data.folder import MissingDataError as MissingDataError
+    from stablemil.data.folder import find_file as find_file
     from stablemil.data.image_bags import coloured_bags as coloured_bags
     from stablemil.data.image_bags import witness_bags as witness_bags
     from stablemil.data.images import ImagePools as ImagePools
@@ -47,7 +48,7 @@ else:
             "classic": ["CLASSIC_SETS", "load_classic"],
             "cohorts": ["COHORTS", "load_cohort"],
             "colon": ["load_colon_cancer", "load_colon_tissue"],
-            "folder": ["MissingDataError"],
+            "folder": ["MissingDataError", "find_file"],
             "image_bags": ["coloured_bags", "witness_bags"],
             "images": [
                 "ImagePools",

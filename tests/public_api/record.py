@@ -140,7 +140,16 @@ def tables():
     folds = evaluation.cross_validate_bags(methods, bags, y, instance_labels=causes, n_folds=2)
     sites = evaluation.leave_one_site_out(methods, bags, y, np.arange(len(y)) // 12)
     tests = evaluation.paired_tests(folds, "strict")
+    study = evaluation.cross_val_explain(
+        methods["loose"], bags, y, sites=np.arange(len(y)) // 12, n_folds=2
+    )
+    audit = evaluation.audit_model(model, bags, y, np.arange(len(y)) // 12)
     found = {
+        **{
+            f"OutOfFold.{name}": getattr(study, name)
+            for name in ("predictions", "instances", "metrics")
+        },
+        **{f"Audit.{name}": getattr(audit, name) for name in ("concepts", "instances", "sites")},
         "StableMIL.explain": model.explain(bags),
         "StableMIL.explain, with ids and coordinates": model.explain(placed),
         "StableMIL.explain, with three classes": fitted(StableMIL, 3).explain(bags),
