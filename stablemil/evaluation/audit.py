@@ -297,7 +297,7 @@ class Audit:
     - `concepts`: a row for each kind of instance, and for any look of whole bags.
         - `role`: "shortcut"; "unclear", if the model leans on it and the labels cannot tell;
           "cause" or "missed", if they support it and the model does or does not use it; or
-          "harmless".
+          "harmless", if little accuracy would be lost by its changing sides.
         - `goes_with`, `held_by_positive`, `held_by_negative`: which bags hold it.
         - `lean`, `lean_low`, `lean_high`: the share of calls that it turns positive, less those
           that it turns negative. `stake` is the accuracy that hangs on that.
