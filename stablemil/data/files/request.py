@@ -91,6 +91,7 @@ class Request:
     n_features: int | None = None
     skip_empty: bool = False
     skip_missing: bool = False
+    skip_unusable: bool = False
     layer: str | None = None
     arcsinh: float | None = None
     text_column: str | None = None
