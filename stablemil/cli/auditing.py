@@ -14,7 +14,7 @@ from typing import Annotated, Any
 
 import typer
 
-from .console import check_outputs, say, write_result
+from .console import Kind, check_outputs, say, write_result
 from .methods import Seed
 from .reading import File, Flags, known_labels, match_label, read, reads_bags
 
@@ -71,7 +71,11 @@ def audit(
 
     Example: `stablemil audit my_code:predict slides/ --labels sheet.csv --pos-label tumour`
     """
-    outputs = {"--output": output, "--instances": instances, "--report": report}
+    outputs = {
+        "--output": (output, Kind.results),
+        "--instances": (instances, Kind.results),
+        "--report": (report, Kind.report),
+    }
     check_outputs(outputs, [Path(model), file, flags.labels])
     from stablemil.evaluation import audit_model
 

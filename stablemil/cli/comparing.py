@@ -7,6 +7,7 @@ __all__ = ['Methods', 'Splits', 'Runs', 'Protocol', 'summary', 'evaluate']
 
 # %% ../../nbs/cli/05_comparing.ipynb #fe72e6aa
 from collections import Counter
+from collections.abc import Iterator
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -16,12 +17,13 @@ import typer
 
 from stablemil.cli.console import (
     MISTAKES,
+    Kind,
     check_obs_path,
     check_outputs,
     describe_error,
     one_line,
     say,
-    table_path,
+    unless_stdout,
     write_obs,
     write_result,
 )
@@ -140,19 +142,29 @@ def _compare(
     models: dict[str, Any],
     reading: Any,
     settings: Settings,
-    first: Any,
+    n_known: int,
     **options: Any,
-) -> list[Any]:
-    """The runs of each method that works. `first` holds those of the first, if they are known."""
-    done = [] if first is None else [first]
-    for number, (name, model) in list(enumerate(models.items(), 1))[len(done) :]:
+) -> Iterator[Any]:
+    """The runs of each method that works, after the first `n_known`."""
+    for number, (name, model) in list(enumerate(models.items(), 1))[n_known:]:
         say(f"Evaluating {name} by {protocol} ({number} of {len(models)})...")
         try:
             with blaming(settings):
-                done.append(_run(protocol, {name: model}, reading, **options))
+                runs = _run(protocol, {name: model}, reading, **options)
         except MISTAKES as error:
             say(f"Error: {name} failed. {describe_error(error)}")
-    return done
+        else:
+            yield runs
+
+
+def _write_runs(finished: dict[Protocol, list[Any]], path: Path | None) -> None:
+    import pandas as pd
+
+    tables = [runs.assign(by=str(by)) for by, done in finished.items() for runs in done]
+    if tables:
+        runs = pd.concat(tables).convert_dtypes(convert_floating=False)
+        keys = [name for name in ("by", "method", "repeat", "fold", "site") if name in runs]
+        write_result(runs[[*keys, *runs.columns.drop(keys)]], path, "every finished run")
 
 # %% ../../nbs/cli/05_comparing.ipynb #cd1aac64
 def _study(protocol: Protocol, model: Any, reading: Any, **options: Any) -> Any:
@@ -225,10 +237,15 @@ def evaluate(
     A patient's bags stay together. If the file names sites, each is also left out in turn.
     With --predictions or --report, the first method also gets a p-value and intervals.
     """
-    inputs = [file, flags.labels]
-    path = table_path(output, inputs)
-    check_outputs({"--output": path, "--predictions": predictions, "--report": report}, inputs)
-    check_obs_path(obs, file, [*inputs, path, predictions, report])
+    path = unless_stdout(output)
+    outputs = {
+        "--output": (path, Kind.results),
+        "--predictions": (predictions, Kind.results),
+        "--report": (report, Kind.report),
+        "--obs": (obs, Kind.scored_cells),
+    }
+    check_obs_path(obs, file)
+    check_outputs(outputs, [file, flags.labels])
     names = [name for given in methods or _USUAL for name in given.split(",")]
     models = make_models(names, settings, seed, device)
     reading = read_labelled(file, flags)
@@ -240,30 +257,30 @@ def evaluate(
     )  # `-o -` wants the CSV alone
     protocols = _protocols(by, reading.bags, reading.y, folds)
     options = {"n_folds": folds, "random_state": seed}
-    first = None
-    if predictions or report or obs or sensitivity:
-        name, model = next(iter(models.items()))
-        say(f"Explaining {name} out of fold...")
-        with blaming(settings):
-            found = _study(
-                next(iter(protocols)), model, reading, sensitivity=sensitivity, **options
-            )
-        show(f"{found!r}\n")
-        _write_study(found, reading, file, predictions, report)
-        if obs is not None:
-            write_obs(file, found.instances, obs)
-        if repeats == 1:
-            first = found.runs.drop(columns="task").assign(method=name)
-    tables = []
-    for protocol, heading in protocols.items():
-        done = _compare(protocol, models, reading, settings, first, n_repeats=repeats, **options)
-        first = None
-        if done:
-            show(f"{heading}\n{summary(pd.concat(done))}\n")
-            tables += [runs.assign(by=str(protocol)) for runs in done]
-    if output is not None and tables:
-        runs = pd.concat(tables).convert_dtypes(convert_floating=False)
-        keys = [name for name in ("by", "method", "repeat", "fold", "site") if name in runs]
-        write_result(runs[[*keys, *runs.columns.drop(keys)]], path, "every run")
-    if len(tables) < len(protocols) * len(models):
+    finished: dict[Protocol, list[Any]] = {protocol: [] for protocol in protocols}
+    try:
+        if predictions or report or obs or sensitivity:
+            name, model = next(iter(models.items()))
+            first = next(iter(protocols))
+            say(f"Explaining {name} out of fold...")
+            with blaming(settings):
+                found = _study(first, model, reading, sensitivity=sensitivity, **options)
+            if repeats == 1:
+                finished[first].append(found.runs.drop(columns="task").assign(method=name))
+            show(f"{found!r}\n")
+            _write_study(found, reading, file, predictions, report)
+            if obs is not None:
+                write_obs(file, found.instances, obs)
+        options["n_repeats"] = repeats
+        for protocol, done in finished.items():
+            try:
+                for runs in _compare(protocol, models, reading, settings, len(done), **options):
+                    done.append(runs)
+            finally:
+                if done:
+                    show(f"{protocols[protocol]}\n{summary(pd.concat(done))}\n")
+    finally:
+        if output is not None:
+            _write_runs(finished, path)
+    if any(len(done) < len(models) for done in finished.values()):
         raise typer.Exit(1)

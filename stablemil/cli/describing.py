@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
-from .console import one_line
+from .console import Kind, kind_of, one_line
 from .methods import describe_classes, describe_parameters
 from .reading import FILE_HELP, Flags, pooled, read_quietly, reads_bags
 from ..data.files.request import count
@@ -89,14 +89,7 @@ def _positive(bags: Any, y: Any) -> str | None:
         return f"{classes[1]}, unless --pos-label names the other class"
     return f"{len(classes)} classes; fit says which hold a cause" if len(classes) > 2 else None
 
-# %% ../../nbs/cli/03_describing.ipynb #ce5b0301
-def _is_model(file: Path) -> bool:
-    if not file.is_file():
-        return False
-    with file.open("rb") as stream:
-        return b'{"__metadata__":{"stablemil"' in stream.read(64)
-
-
+# %% ../../nbs/cli/03_describing.ipynb #eb26d887
 def _about_model(file: Path) -> list[tuple[str, Any]]:
     from stablemil import load
     from stablemil.core.wrappers import entrance, steps_and_core
@@ -130,7 +123,8 @@ def info(
 
     It warns of a feature that leaks the label, and of a site that predicts it.
     """
-    rows = _about_model(file) if _is_model(file) else _about_bags(file, flags)
+    is_model = file.is_file() and kind_of(file) == Kind.model
+    rows = _about_model(file) if is_model else _about_bags(file, flags)
     for name, text in [("File", file), *rows]:
         if text is not None:
             typer.echo(f"{name + ':':<11}{one_line(text)}")

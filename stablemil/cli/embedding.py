@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from .console import say
+from .console import Kind, check_outputs, kind_of, say
 from ..data.files.request import count, some
 
 # %% ../../nbs/cli/08_embedding.ipynb #3862bf35
@@ -39,6 +39,10 @@ def embed(
     Blank glass is skipped. A second run carries on where the first stopped. A damaged slide is
     named and passed over, and the exit status is then 1.
     """
+    check_outputs({"--output": (output, Kind.folder)})
+    for path in filter(Path.is_file, output.expanduser().glob("*.h5")):
+        if (held := kind_of(path)) not in (Kind.hdf5, Kind.line, Kind.other):  # or damaged
+            raise typer.BadParameter(f"{path} holds {held}, not features", param_hint="--output")
     from stablemil import images
     from stablemil.images.encoders import DEFAULT_ENCODER
 

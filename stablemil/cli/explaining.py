@@ -9,14 +9,16 @@ __all__ = ['DEFAULT_REPORT', 'Report', 'Top', 'destinations', 'explain']
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
+from urllib.parse import unquote
 
 import typer
 
 from stablemil.cli.console import (
+    Kind,
     check_obs_path,
-    check_output,
+    check_outputs,
     say,
-    table_path,
+    unless_stdout,
     write_obs,
     write_result,
 )
@@ -52,7 +54,7 @@ DEFAULT_REPORT = Path("stablemil-report.html")
 
 
 def destinations(
-    output: Path | None, report: Path | None, no_report: bool, inputs: list[Path | None]
+    output: Path | None, report: Path | None, no_report: bool
 ) -> tuple[bool, Path | None, Path | None]:
     """Whether a table is wanted, its path, and the report's."""
     only_report = not report and output is not None and output.suffix.lower() in (".html", ".htm")
@@ -61,13 +63,14 @@ def destinations(
         output = None
     if no_report and report:
         raise typer.BadParameter("a path for the report is given too", param_hint="--no-report")
-    output = table_path(output, inputs)
-    report = None if no_report else report or DEFAULT_REPORT
-    if report is not None:
-        check_output(report, inputs, "--report")
-        if output is not None and output.resolve() == report.resolve():
-            raise typer.BadParameter("the table goes to the same file", param_hint="--report")
-    return not only_report, output, report
+    return not only_report, unless_stdout(output), None if no_report else report or DEFAULT_REPORT
+
+# %% ../../nbs/cli/06_explaining.ipynb #ce81822c
+def _check_geojson(folder: Path, bags: Any) -> None:
+    ids = set(map(str, bags.ids.tolist()))
+    for path in sorted(folder.expanduser().glob("*.geojson")):
+        if unquote(path.stem) in ids:
+            check_outputs({"--geojson": (path, Kind.scored_tiles)})
 
 # %% ../../nbs/cli/06_explaining.ipynb #45856d41
 def _finish(tables: Iterator[Any], found: Any, path: Path | None, *heading: Any) -> None:
@@ -109,9 +112,15 @@ def explain(
     The report shows each bag's likely causes, the backgrounds that go with the label, and heat
     maps where there are coordinates. It is one file, and needs no network.
     """
-    inputs = [model_file, file, flags.labels]
-    wants_table, output, report = destinations(output, report, no_report, inputs)
-    check_obs_path(obs, file, [*inputs, output, report])
+    wants_table, output, report = destinations(output, report, no_report)
+    outputs = {
+        "--output": (output, Kind.results),
+        "--report": (report, Kind.report),
+        "--obs": (obs, Kind.scored_cells),
+        "--geojson": (geojson, Kind.folder),
+    }
+    check_obs_path(obs, file)
+    check_outputs(outputs, [model_file, file, flags.labels])
     import pandas as pd
 
     from stablemil import load
@@ -122,6 +131,8 @@ def explain(
     model = load(model_file, device=device)
     check_explains(layers(model)[-1])
     reading = read(file, flags, model)
+    if geojson is not None:
+        _check_geojson(geojson, reading.bags)
     model, bags, described = unwrapped(model, reading.bags)
     say(f"{describe_classes(model)} Explaining {count(len(bags), 'bag')}...")
     calls = calls_of(model, bags)

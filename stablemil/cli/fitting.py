@@ -13,7 +13,7 @@ from typing import Annotated, Any
 
 import typer
 
-from .console import check_output, say, table_path, write_result
+from .console import Kind, check_outputs, say, unless_stdout, write_result
 from stablemil.cli.methods import (
     METHOD_NAMES,
     Device,
@@ -89,7 +89,7 @@ def fit(
 
     Example: `stablemil fit train.csv -o model.stablemil --pos-label tumour`
     """
-    check_output(output, [file, flags.labels, test_bags])
+    check_outputs({"--output": (output, Kind.model)}, [file, flags.labels, test_bags])
     ((name, model),) = make_models([method], settings, seed, device).items()
     if test_bags is not None and not getattr(model, "sees_test_features", False):
         raise typer.BadParameter(f"{name} does not adapt to test bags", param_hint="--test-bags")
@@ -163,7 +163,8 @@ def predict(
 
     Each class's probability is given too. Columns are matched by name. Labels are not needed.
     """
-    output = table_path(output, [model_file, file, flags.labels])
+    output = unless_stdout(output)
+    check_outputs({"--output": (output, Kind.results)}, [model_file, file, flags.labels])
     from stablemil import load
 
     model = load(model_file, device=device)

@@ -32,7 +32,12 @@ class Flags:
     """How to read a file."""
 
     labels: Annotated[
-        Path | None, _flag("A second table with each bag's label.", exists=True, dir_okay=False)
+        list[Path] | None,
+        _flag(
+            "A table of each bag's or patient's label. May be repeated.",
+            exists=True,
+            dir_okay=False,
+        ),
     ] = None
     bag_column: Annotated[str | None, _flag("The column of bag ids.", metavar="NAME")] = None
     label_column: Annotated[str | None, _flag("The column of labels.", metavar="NAME")] = None
@@ -54,7 +59,8 @@ class Flags:
         bool, _flag("Leave out bags that lack a label or a file.", "--skip-missing")
     ] = False
     layer: Annotated[
-        str | None, _flag("An .h5ad file's layer or obsm entry, in place of X.", metavar="NAME")
+        str | None,
+        _flag("An .h5ad file's layer or obsm entry, or a slide's matrix.", metavar="NAME"),
     ] = None
     arcsinh: Annotated[
         float | None,
@@ -75,7 +81,7 @@ class Flags:
         ),
     ] = None
     skip_unusable: Annotated[
-        bool, _flag("Leave out images that are damaged or blank.", "--skip-unusable")
+        bool, _flag("Leave out damaged files, and blank images.", "--skip-unusable")
     ] = False
     pool_patients: Annotated[
         bool, _flag("Make one bag of each patient's slides.", "--pool-patients")
@@ -86,7 +92,6 @@ class Flags:
         options = {name: value for name, value in asdict(self).items() if value}
         options |= {} if self.arcsinh is None else {"arcsinh": self.arcsinh}  # 0 is a mistake
         options.pop("pool_patients", None)
-        options.pop("skip_unusable", None)
         pairs = [text.rpartition("=") for text in options.pop("column", [])]
         for name, _, role in pairs:
             if not name:
@@ -132,15 +137,19 @@ def _condensed(notes: list[str]) -> list[str]:
     return [f"Column {joined}.", *others] if joined else others
 
 
+def _with_warnings(reading: Any, caught: list[str]) -> tuple[Any, list[str]]:
+    warned = list(dict.fromkeys([*reading.skipped, *caught]))
+    notes = [note for note in reading.notes if not any(note in each for each in warned)]
+    return replace(reading, notes=_condensed(notes)), warned
+
+
 def read_quietly(file: Path, options: dict[str, Any]) -> tuple[Any, list[str]]:
     """The `Reading`, and its warnings, which are taken out of its notes."""
     from stablemil.data.files import read_file
 
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
         reading = read_file(file, **options)
-    warned = [str(each.message) for each in caught]
-    reading.notes[:] = _condensed([n for n in reading.notes if not any(n in w for w in warned)])
-    return reading, warned
+    return _with_warnings(reading, [str(each.message) for each in caught])
 
 
 def pooled(reading: Any, flags: Flags) -> Any:
@@ -196,8 +205,7 @@ def read_labelled(file: Path, flags: Flags) -> Any:
 def _read_despite_gaps(file: Path, **options: Any) -> Any:
     from stablemil.data.files.reading import fulfil
 
-    reading = fulfil(Request(**options, drop_incomplete=True), file)
-    return replace(reading, notes=_condensed(reading.notes)), []
+    return _with_warnings(fulfil(Request(**options, drop_incomplete=True), file), [])
 
 
 def _read_for(model: Any, file: Path, options: dict[str, Any]) -> tuple[Any, list[str]]:

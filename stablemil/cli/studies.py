@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from .console import check_output
+from .console import Kind, check_outputs
 
 # %% ../../nbs/cli/07_studies.ipynb #05d80ac9
 def demo(
@@ -25,15 +25,20 @@ def demo(
 
     They learn from bags of digits, whose background reverses at test time.
     """
-    check_output(output, [])
+    check_outputs({"--output": (output, Kind.picture)})
+    ending = output.suffix[1:].lower() or "png"
     typer.echo("Loading libraries...", err=True)
+    from matplotlib.backend_bases import FigureCanvasBase
+
+    if ending not in (known := FigureCanvasBase.get_supported_filetypes()):
+        raise typer.BadParameter(f"end it in one of {', '.join(known)}", param_hint="--output")
     from stablemil.data.files.writing import atomic
     from stablemil.experiments.demo import run_demo
 
     result = run_demo(digit, seed)
     typer.echo(result.summary())
     with atomic(output) as temporary:
-        result.picture().savefig(temporary, dpi=130, format=output.suffix[1:] or "png")
+        result.picture().savefig(temporary, dpi=130, format=ending)
     typer.echo(f"Saved the picture of causes and background to {output}", err=True)
 
 # %% ../../nbs/cli/07_studies.ipynb #d734b1fd
@@ -58,6 +63,7 @@ def reproduce(
     """Rerun the papers' experiments and ours. Runs that are stored already are kept."""
     if jobs == 0:
         raise typer.BadParameter("give at least 1, or -1 for one per core", param_hint="--jobs")
+    check_outputs({"--results": (results / profile, Kind.folder)})
     typer.echo("Loading libraries...", err=True)
     from stablemil import experiments
 

@@ -15,6 +15,8 @@ from typing import Any
 import pandas as pd
 from filelock import FileLock
 
+from ..data.files.writing import atomic
+
 # %% ../../nbs/experiments/17_records.ipynb #e8e31cce
 COLUMNS = (
     "study",
@@ -69,9 +71,8 @@ def read_rows(path: Path) -> list[Row]:
 
 
 def _rewrite(path: Path, rows: list[Row]) -> None:
-    draft = path.with_suffix(".draft")
-    draft.write_bytes(_line(COLUMNS) + b"".join(_line(row.values()) for row in rows))
-    draft.replace(path)
+    with atomic(path) as draft:
+        draft.write_bytes(_line(COLUMNS) + b"".join(_line(row.values()) for row in rows))
 
 
 def append_row(path: Path, row: Row) -> None:

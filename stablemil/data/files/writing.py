@@ -40,10 +40,10 @@ def atomic(path: FilePath) -> Iterator[Path]:
         raise FileNotFoundError(f"Cannot write {given}: there is no folder {given.parent}.")
     temporary = target.with_name(f".{secrets.token_hex(4)}.{given.name[-60:]}")
     try:
-        temporary.touch(exist_ok=False)
-    except OSError as error:
-        raise type(error)(f"Cannot write {given}: {error.strerror}.") from error
-    try:
+        try:
+            temporary.touch(exist_ok=False)
+        except OSError as error:
+            raise type(error)(f"Cannot write {given}: {error.strerror}.") from error
         if target.exists():
             shutil.copymode(target, temporary)
         yield temporary
