@@ -214,6 +214,7 @@ website:
               - data/files/06_tables.ipynb
               - data/files/07_delimited.ipynb
               - data/files/08_frames.ipynb
+              - data/files/24_whole_bags.ipynb
               - data/files/09_roles.ipynb
               - data/files/10_headerless.ipynb
               - data/files/11_sheets.ipynb

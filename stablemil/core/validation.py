@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
+from scipy import sparse
 
 from .ranges import OutlierWarning, describe_unfamiliar, unfamiliar
 from .streaming import gather
@@ -97,7 +98,19 @@ class Uncut:
     def __iter__(self) -> Iterator[Any]:
         return iter(self.bags)
 
-# %% ../../nbs/core/00_validation.ipynb #995dfd75
+# %% ../../nbs/core/00_validation.ipynb #5d498265
+def _with_set_aside(bags: Bags, wanted: Array) -> Bags:
+    """The bags, with those columns as features that the model needs and the reader set aside."""
+    if bags.set_aside is None or bags.feature_names is None:
+        return bags
+    missing = set(map(str, wanted)) - set(map(str, bags.feature_names))
+    extra = bags.set_aside.loc[:, bags.set_aside.columns.isin(missing)]
+    if extra.empty:
+        return bags
+    join = sparse.hstack if bags.is_sparse else np.hstack
+    return bags.with_instances(join([bags.matrix, extra.to_numpy()]), [*bags.feature_names, *extra])
+
+
 def _with_columns(bags: BagsLike, wanted: Array) -> Bags:
     if not isinstance(bags, Bags):
         listed, ids = as_list(bags)
@@ -106,6 +119,7 @@ def _with_columns(bags: BagsLike, wanted: Array) -> Bags:
             places = match_columns(names, wanted)  # first, as a column to leave out may hold text
             return Bags(listed if places is None else [b.iloc[:, places] for b in listed], ids)
         bags = Bags(listed, ids)
+    bags = _with_set_aside(bags, wanted)
     if bags.feature_names is None or (places := match_columns(bags.feature_names, wanted)) is None:
         return bags
     table = bags.matrix if bags.in_memory else gather(bags, np.arange(bags.n_instances))

@@ -40,12 +40,14 @@ class Details(TypedDict, total=False):
     instance_labels: Any
     coords: Any  # (instances, 2)
     annotations: Any  # a data frame with a row per instance
+    set_aside: Any  # likewise
     feature_names: Any
     recipe: Any  # a dictionary of plain values
 
 # %% ../../nbs/data/00_bags.ipynb #06382e25
 _PER_BAG = {"patients": "patient", "sites": "site"}
 _PER_INSTANCE = {"instance_ids": (), "instance_labels": (), "coords": (2,)}
+_TABLES = ("annotations", "set_aside")
 
 
 def _checked(name: str, values: Any, ids: Array, sizes: Array, width: int) -> Any:
@@ -58,10 +60,10 @@ def _checked(name: str, values: Any, ids: Array, sizes: Array, width: int) -> An
         return one_per_instance(values, sizes, name, _PER_INSTANCE[name])
     if name == "recipe":
         return dict(values)
-    if name == "annotations":
+    if name in _TABLES:
         table = pd.DataFrame(values).reset_index(drop=True)
         if len(table) != sizes.sum():
-            raise ValueError(f"There are {sizes.sum()} instances but {len(table)} annotations.")
+            raise ValueError(f"There are {sizes.sum()} instances but {len(table)} {name}.")
         return table
     names = tuple(values.tolist() if isinstance(values, np.ndarray) else values)
     if len(names) != width:
@@ -98,6 +100,8 @@ class Bags:
     - `instance_ids`, `instance_labels`, `coords`: one value, or one (x, y), per instance.
     - `annotations`: a table with a row per instance, such as its cell type or its sentence. It is
       shown beside the evidence, and no model sees it.
+    - `set_aside`: a table of the numeric columns that a reader did not take for features, such as
+      a site. Only a model that was fitted on such a column sees it.
     - `feature_names`: by default the columns of the data frames.
     - `recipe`: how the features were made from raw data. A model keeps it, and refuses another.
     """
@@ -112,6 +116,7 @@ class Bags:
     instance_labels: Array | None = None
     coords: Array | None = None
     annotations: pd.DataFrame | None = None
+    set_aside: pd.DataFrame | None = None
     feature_names: tuple[Any, ...] | None = None
     recipe: dict[str, Any] | None = None
 
@@ -171,10 +176,10 @@ class Bags:
         """The details of all bags, or of those at the `chosen` positions."""
         details: Any = {name: getattr(self, name) for name in Details.__annotations__}
         if chosen is not None:
-            for names, rows in ((_PER_BAG, chosen), (_PER_INSTANCE, self.rows_of(chosen))):
-                details |= {n: details[n][rows] for n in names if details[n] is not None}
-            if self.annotations is not None:
-                details["annotations"] = self.annotations.iloc[self.rows_of(chosen)]
+            rows = self.rows_of(chosen)
+            for names, kept in ((_PER_BAG, chosen), (_PER_INSTANCE, rows)):
+                details |= {n: details[n][kept] for n in names if details[n] is not None}
+            details |= {n: details[n].iloc[rows] for n in _TABLES if details[n] is not None}
         return cast(Details, details)
 
     def with_instances(self, instances: Any, feature_names: Any = None) -> "Bags":

@@ -57,6 +57,7 @@ def _pooled_details(slides: Bags, starts: Array) -> tuple[Array, Details]:
         sites=None if slides.sites is None else slides.sites[starts],
         instance_labels=slides.instance_labels,
         annotations=slides.annotations,
+        set_aside=slides.set_aside,
         feature_names=slides.feature_names,
         recipe=slides.recipe,
     )

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['slide_shape', 'recipe_difference', 'SlideBags']
 
-# %% ../../nbs/data/08_slides.ipynb #1f15f798
+# %% ../../nbs/data/08_slides.ipynb #ba196097
 import json
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from copy import copy
@@ -60,6 +61,18 @@ def _common_recipe(slides: list[Slide]) -> dict[str, Any] | None:
             "Make them all in one way."
         )
     return usual.recipe
+
+
+def _warn_of_settings(slides: list[Slide]) -> None:
+    files: dict[str, dict[str, list[str]]] = {}
+    for slide in slides:
+        for name, value in (slide.settings | {"array": slide.key}).items():
+            files.setdefault(name, {}).setdefault(value, []).append(slide.path.name)
+    for name, values in files.items():
+        if len(values) > 1:
+            ways = "; ".join(f"{value!r} in {some(own, 2)}" for value, own in values.items())
+            problem = "A model can learn this in place of the classes. Make them all in one way."
+            warnings.warn(f"The slides differ in their {name}: {ways}. {problem}", stacklevel=3)
 
 # %% ../../nbs/data/08_slides.ipynb #c956f3e9
 def _row_numbers(rows: ArrayLike | slice, n: int) -> Array:
@@ -117,13 +130,13 @@ class SlideBags(Bags):
 
     def __init__(
         self,
-        paths: Iterable[str | Path],
+        paths: Iterable[str | Path | Slide],
         ids: Iterable[Any] | None = None,
         **details: Unpack[Details],
     ) -> None:
         if isinstance(paths, str | Path):
             raise ValueError("Expected a list of files. For a folder, use read_bags.")
-        self._slides = [Slide.at(path) for path in paths]
+        self._slides = [path if isinstance(path, Slide) else Slide.at(path) for path in paths]
         if not self._slides:
             raise ValueError("There are no bags.")
         sizes, widths = np.array([slide.shape for slide in self._slides]).T
@@ -131,6 +144,8 @@ class SlideBags(Bags):
         self._lay_out(sizes, (widths.max(),), ids, details)
         self.recipe = _common_recipe(self._slides) or self.recipe
         _check_slides(self._slides, self.ids.tolist())
+        if self._slides[0].recipe is None:
+            _warn_of_settings(self._slides)
         self._dtype = np.float64 if any(slide.is_double for slide in self._slides) else np.float32
 
     @property

@@ -33,18 +33,11 @@ from stablemil.data.files.request import (
     quoted,
     some,
 )
-from stablemil.data.files.roles import (
-    MAX_CLASSES,
-    agreement,
-    ask,
-    candidates,
-    detail_roles,
-    has_fractions,
-    site_role,
-)
+from .roles import MAX_CLASSES, ask, candidates, detail_roles, site_role
 from .rows import Rows, compact
 from .source import MAX_BYTES, check_limit
 from .tables import Roles, Table, given_roles, note_roles
+from .whole_bags import agreement, has_fractions, warn_of_patients
 from .writing import FilePath, atomic
 from ..stacking import Array, as_numbers, as_stored
 
@@ -166,7 +159,9 @@ def _obs_roles(table: Table, request: Request, features: list[str]) -> Roles:
     roles |= site_role(table, roles, bags)
     if "label" not in roles.values() and request.labels is None:
         roles |= _label(table, roles, bags, request)
-    return {p: role for p, role in roles.items() if role != "spare"}
+    roles = {p: role for p, role in roles.items() if role != "spare"}
+    warn_of_patients(table, roles, (p for p in range(len(table.names)) if p not in roles), request)
+    return roles
 
 # %% ../../../nbs/data/files/21_annotated.ipynb #63da81af
 OURS = "stablemil_"  # starts the name of each column that we write to obs

@@ -22,17 +22,11 @@ from scipy import sparse
 from .cells import plain_numbers, tidy, written_numbers
 from .headers import NAMES, rank
 from .request import FileError, Request, count, quoted, role_option, some
-from stablemil.data.files.roles import (
-    MAX_CLASSES,
-    NAMES_SOMETHING,
-    agreement,
-    ask,
-    detail_roles,
-    has_fractions,
-)
+from .roles import MAX_CLASSES, NAMES_SOMETHING, ask, detail_roles
 from .rows import Rows
 from .source import MAX_COLUMNS, check_limit, check_unpacked
 from .tables import Roles, Table, given_roles, table_rows
+from .whole_bags import agreement, bag_level_roles, has_fractions
 
 # %% ../../../nbs/data/files/12_arff.ipynb #863b7709
 _QUOTED = r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+\""""
@@ -282,7 +276,8 @@ def _flat(
         roles |= {1: "instance"} if names_rows else {}
     inputs = set(uses.get("input", table.names))
     unused = {p: "ignore" for p, name in enumerate(table.names) if name not in inputs}
-    return table_rows(table, _declared(attributes) | unused | roles, request)
+    roles = _declared(attributes) | unused | roles
+    return table_rows(table, roles | bag_level_roles(table, roles, request), request)
 
 
 def _declared(attributes: list[_Attribute]) -> Roles:
@@ -359,7 +354,7 @@ def _relational(
     roles = (
         _declared([*outer, *outer[at].inner]) | dict.fromkeys(range(len(outer)), "unused") | roles
     )
-    rows = table_rows(table, roles, request)
+    rows = table_rows(table, roles | bag_level_roles(table, roles, request), request)
     rows.empty = list(own.values(position)[np.equal(sizes, 0)])
     return rows
 

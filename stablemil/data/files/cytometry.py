@@ -18,8 +18,7 @@ import pandas as pd
 from scipy import sparse
 
 from ..bags import Bags
-from .cells import objects
-from .folders import listed_files, visible
+from .folders import Listing, bag_files
 from .headers import key
 from stablemil.data.files.request import (
     FileError,
@@ -32,10 +31,8 @@ from stablemil.data.files.request import (
     role_option,
     some,
 )
-from .rows import Found, skip_empty
-from .sheets import as_key
+from .rows import Found
 from .source import read_bytes
-from .tables import Table
 
 # %% ../../../nbs/data/files/20_cytometry.ipynb #23239f27
 def transformed(matrix: Any, request: Request) -> Any:
@@ -99,23 +96,6 @@ def _read_tube(path: Path, request: Request) -> _Tube:
     has_spillover = not {"spill", "spillover"}.isdisjoint(file.text)
     return _Tube(pd.DataFrame(events, columns=names).loc[:, used], left_out, has_spillover)
 
-
-def _read_tubes(paths: list[Path], request: Request) -> list[_Tube]:
-    tubes = []
-    faults = {}
-    for path in paths:
-        try:
-            tubes.append(_read_tube(path, request))
-        except FileError as error:
-            faults[path.name] = error
-    if faults:
-        name, fault = next(iter(faults.items()))
-        raise FileError(
-            f"Cannot read {some(faults, 20)}. {name}: {fault} To go on without such files, "
-            "take them out of the sheet, or out of the folder if there is no sheet."
-        )
-    return tubes
-
 # %% ../../../nbs/data/files/20_cytometry.ipynb #ddbda748
 def _check_panels(paths: list[Path], tubes: list[_Tube]) -> None:
     panels: dict[frozenset[str], list[str]] = {}
@@ -158,38 +138,19 @@ def _measured(tubes: list[_Tube], request: Request) -> list[str]:
 # %% ../../../nbs/data/files/20_cytometry.ipynb #048df4fb
 def fcs_files(path: Path) -> list[Path]:
     """The FCS files in a folder, or the path itself if it is one."""
-    entries = visible(path) if path.is_dir() else [path]
-    return [each for each in entries if each.suffix.lower() == ".fcs" and not each.is_dir()]
+    return [each for each in bag_files(path) if each.suffix.lower() == ".fcs"]
 
 
-def read_cytometry(path: Path, table: Table | None, request: Request) -> Found:
-    """The FCS files in a folder, or a single one, with what the sheet in `table` says of them."""
-    paths = fcs_files(path)
-    files = {as_key(each.stem): each for each in paths}
-    if twins := [each.name for each in paths if each not in files.values()]:
-        raise FileError(f"Another file has the same name as {some(twins)}, but for its ending.")
-    ids = objects(files)
-    per_bag = {}
-    if table is not None:
-        sheet, rows = listed_files(files, table, request, "sample")
-        ids, paths = sheet.ids[rows], [files[str(sheet.keys[row])] for row in rows]
-        per_bag = {role: values[rows] for role, values in sheet.per_bag.items()}
-
-    tubes = _read_tubes(paths, request)
-    _check_panels(paths, tubes)
-    sizes = np.array([len(tube.events) for tube in tubes])
-    skip_empty(list(ids[sizes == 0]), request)
-    if not (tubes := [tube for tube in tubes if len(tube.events)]):
-        raise FileError("All its bags are empty.")
+def read_cytometry(listing: Listing, request: Request) -> Found:
+    """The listed FCS files."""
+    tubes = listing.read(lambda path: _read_tube(path, request), lambda t: len(t.events), request)
+    _check_panels(list(listing.paths), tubes)
     names = _measured(tubes, request)
     request.notes.append(f"{count(len(names), 'channel')} of features: {some(names, 8)}.")
     matrix = transformed(np.concatenate([tube.events[names] for tube in tubes]), request)
-
-    kept = sizes > 0
-    recipe = cells_recipe(request)
+    sizes, recipe = [len(tube.events) for tube in tubes], cells_recipe(request)
     try:
-        bags = Bags.from_sizes(matrix, sizes[kept], ids[kept], feature_names=names, recipe=recipe)
+        bags = Bags.from_sizes(matrix, sizes, listing.ids, feature_names=names, recipe=recipe)
     except ValueError as error:
         raise FileError(str(error)) from error
-    per_bag = {role: values[kept] for role, values in per_bag.items()}
-    return Found(bags, per_bag, lambda bag: f"Bag {quoted(bags.ids[bag])}")
+    return listing.found(bags)

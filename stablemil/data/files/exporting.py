@@ -48,12 +48,25 @@ def _details(bags: Bags, y: Array | None) -> pd.DataFrame:
         own |= {"coord_x": coords[:, 0], "coord_y": coords[:, 1]}
     return pd.DataFrame(columns | {name: v for name, v in own.items() if v is not None})
 
-# %% ../../../nbs/data/files/19_exporting.ipynb #19e80638
+# %% ../../../nbs/data/files/19_exporting.ipynb #64f77a78
+def _bag_level(bags: Bags) -> Array:
+    """For each feature, whether it differs between bags and not within them."""
+    firsts = bags.take(bags.offsets[:-1])
+    found = (firsts != firsts[0]).any(axis=0) & (bags.n_instances > len(bags))
+    owners = bags.owners
+    for rows, chunk in bags.chunks():
+        if not found.any():
+            break
+        found &= (chunk == firsts[owners[rows]]).all(axis=0)
+    return found
+
+
 def _parts(bags: Bags, details: pd.DataFrame, dtype: type | None) -> Iterator[pd.DataFrame]:
     given = bags.feature_names or [f"f{number + 1}" for number in range(bags.n_features)]
     names = [str(name).strip() for name in given]
     _check_table(bags, names)
-    names = [f"feature:{name}" if suggests_role(name) else name for name in names]
+    doubtful = _bag_level(bags) | [suggests_role(name) for name in names]
+    names = [f"feature:{n}" if marked else n for n, marked in zip(names, doubtful, strict=True)]
     for rows, chunk in bags.chunks():
         features = pd.DataFrame(chunk, details.index[rows], names, dtype)
         yield pd.concat([details[rows], features], axis=1)

@@ -14,8 +14,9 @@ import pyarrow.compute as pc
 
 from .cells import content, plain_numbers, tidy, written_numbers
 from .request import FileError, Request, option
-from .roles import MAX_CLASSES, agreement, has_fractions, is_words
+from .roles import MAX_CLASSES
 from .tables import Roles, Table, given_roles
+from .whole_bags import agreement, bag_level_roles, has_fractions, is_words
 
 # %% ../../../nbs/data/files/10_headerless.ipynb #c502342d
 POSITIONS: dict[str, Roles] = {
@@ -176,7 +177,8 @@ def positional_roles(
     given = given_roles(table, numbered)
     request.found |= numbered.found
     if "bag" in given.values() and not request.layout:
-        return given_roles(table, request), "columns as given"
+        roles = given_roles(table, request)
+        return roles | bag_level_roles(table, roles, request), "columns as given"
     layout, shift = _layout(table, request, names_file)
     if width <= len(POSITIONS[layout]):
         raise FileError(f"It has too few columns for the layout {layout!r}: {width}.")
@@ -194,7 +196,8 @@ def positional_roles(
         for p, r in ((declared or {}) | roles).items()
         if r == "ignore" or r not in given.values()
     }
-    return kept | given, layout
+    roles = kept | given
+    return roles | bag_level_roles(table, roles, request), layout
 
 
 def _by_name(request: Request) -> Request:

@@ -9,23 +9,26 @@ __all__ = ['Reading', 'fulfil', 'read_file', 'read_bags']
 import os
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Any, TypeAlias, TypedDict, Unpack
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from ..bags import Array, Bags
 from .annotated import is_anndata, read_anndata
 from .arff import is_arff, read_arff
-from .cytometry import fcs_files, read_cytometry
+from .cytometry import read_cytometry
 from .delimited import read_delimited
-from .folders import read_folder, sheet_in
+from .folders import TABLE, Listing, bag_files, list_bags, read_slides, sheet_in
 from .frames import read_frame, read_parquet, read_workbook
 from .headerless import positional_roles
+from .headers import rank
 from .matfile import is_matlab
 from .matlab import read_matlab
 from .packed import MANIFEST, read_packed
@@ -42,10 +45,11 @@ from .roles import header_roles, without_totals
 from .rows import Found, Rows, complete, group, with_presence_labels
 from .sentence_encoders import TFIDF, encode_sentences
 from .sentences import text_column, text_rows
-from .sheets import join
+from .sheets import join, stacked
 from .source import MAX_FEATURES, as_utf8, open_zip, read_bytes
 from .svmlight import is_svmlight, read_svmlight
-from .tables import Table, table_rows
+from .tables import Table, given_roles, table_rows
+from .whole_bags import agreement
 from .writing import FilePath
 from ..slide_files import SUFFIXES
 
@@ -159,33 +163,88 @@ def _label_table(labels: Any, request: Request, own_sheet: bool) -> Table:
         return read_frame(labels)
     if not isinstance(labels, str | os.PathLike):
         raise ValueError(
-            "labels must be a path, a data frame, or a mapping from bag ids to labels."
+            "labels must be a path, a data frame, a mapping from ids to labels, or a list of these."
         )
-    data = read_bytes(Path(labels).expanduser())
     request = replace(request, layout=None, sheet=request.sheet if own_sheet else None)
-    table = _binary_table(data, request, for_labels=True)
+    return _table(Path(labels).expanduser(), request, for_labels=True)
+
+
+def _table(path: Path, request: Request, for_labels: bool = False) -> Table:
+    data = read_bytes(path)
+    table = _binary_table(data, request, for_labels)
     return read_delimited(as_utf8(data, request), request) if table is None else table
+
+
+def _label_tables(sheets: list[Any], request: Request, own_sheet: bool) -> list[Table]:
+    tables = []
+    for sheet in sheets:
+        with _about(sheet, "The labels"):
+            tables.append(_label_table(sheet, request, own_sheet))
+    return tables
+
+# %% ../../../nbs/data/files/18_reading.ipynb #672b0fcd
+_FILE = "(file)"
+
+
+def _folder_of_tables(listing: Listing, request: Request) -> Found:
+    tables = listing.read(lambda path: _table(path, replace(request, notes=[])), len, request)
+    headers = [sorted(table.names) for table in tables]
+    usual = Counter(map(tuple, headers)).most_common(1)[0][0]
+    if odd := [p for p, names in zip(listing.paths, headers, strict=True) if tuple(names) != usual]:
+        raise FileError(
+            f"The columns of {some(path.name for path in odd)} are not {some(usual)}, as in the "
+            f"other bags. If one holds the labels, pass {option('labels', str(odd[0]))}."
+        )
+    table = stacked(tables, [path.name for path in listing.paths])
+    owners = np.repeat(np.arange(len(tables)), [len(each) for each in tables])
+    for position, name in enumerate(table.names):
+        is_bag = rank(name, "bag") in (0, 1) and name not in request.roles
+        if is_bag and agreement(owners, table.codes(position)) < 1:
+            raise FileError(f"Its tables each have several of {name!r}. Give one of the files.")
+    ids = pa.array(map(str, listing.ids)).take(owners)
+    table = replace(table, names=[*table.names, _FILE], columns=[*table.columns, ids])
+    own = replace(request, bag_column=_FILE, labels=listing.per_bag or None)
+    roles = header_roles(table, own) if table.has_header else given_roles(table, own)
+    counts = np.arange(len(table)) - np.searchsorted(owners, owners)
+    if not table.has_header and counts.any() and (table.values(0) == counts.astype(str)).all():
+        roles.setdefault(0, "ignore")  # a pandas index
+    found = _grouped(table_rows(table, roles, request), request)
+    listing.keep(np.isin(listing.ids.astype(str), found.bags.ids))
+    found.per_bag |= listing.per_bag
+    return found
 
 # %% ../../../nbs/data/files/18_reading.ipynb #16a1fc19
 def _kind(source: Any) -> str:
     return "The AnnData" if is_anndata(source) else "The data frame"
 
 
+def _folder(source: Path, sheets: list[Any], request: Request) -> tuple[Found, str]:
+    given = tuple(
+        Path(s).expanduser().resolve() for s in sheets if isinstance(s, str | os.PathLike)
+    )
+    with _about(source, ""):
+        files = bag_files(source, given)
+        sheets = sheets or sheet_in(source, files, request)
+    tables = _label_tables(sheets if files else [], request, True)
+    with _about(source, ""):
+        listing = list_bags(source, files, tables, request)
+        if files[0].suffix.lower() == ".fcs":
+            return read_cytometry(listing, request), "FCS"
+        if TABLE.fullmatch(files[0].name):
+            return _folder_of_tables(listing, request), "one table a bag"
+        return read_slides(listing, request), "slides"
+
+
 def _labelled(source: Any, request: Request) -> tuple[Found, str]:
+    sheets = list(request.labels) if isinstance(request.labels, list | tuple) else [request.labels]
+    sheets = [sheet for sheet in sheets if sheet is not None]
     if isinstance(source, Path) and (source.is_dir() or source.suffix.lower() in _ONE_BAG):
-        with _about(source, ""):
-            labels = sheet_in(source, request) if request.labels is None else request.labels
-        with _about(labels, "The labels"):
-            table = None if labels is None else _label_table(labels, request, True)
-        with _about(source, ""):
-            if fcs_files(source):
-                return read_cytometry(source, table, request), "FCS"
-            return read_folder(source, table, request), "slides"
+        return _folder(source, sheets, request)
     with _about(source, _kind(source)):
         found, layout = _found(source, request)
-    if request.labels is not None:
-        with _about(request.labels, "The labels"):
-            join(found, _label_table(request.labels, request, "xlsx" not in layout), request)
+    if tables := _label_tables(sheets, request, "xlsx" not in layout):
+        with _about(sheets[0] if len(sheets) == 1 else None, "The labels"):
+            join(found, tables, request)
     return found, layout
 
 
@@ -231,7 +290,10 @@ class Reading:
     skipped: list[str] = field(default_factory=list)  # the notes on what was left out
 
 
-_ONLY_FOR = {"layer": ("AnnData",), "arcsinh": ("AnnData", "FCS")}
+_ONLY_FOR: dict[str, tuple[str, ...]] = {
+    "layer": ("AnnData", "slides"),
+    "arcsinh": ("AnnData", "FCS"),
+}
 _ONLY_FOR |= dict.fromkeys(("text_column", "text_rows", "encoder"), ("text",))
 
 
@@ -254,9 +316,12 @@ def fulfil(request: Request, source: Any) -> Reading:
         request.notes.append(f"The sentences were encoded by {request.encoder}.")
     return Reading(bags, y, name, request.notes, request.skipped)
 
-# %% ../../../nbs/data/files/18_reading.ipynb #d6e764ba
+# %% ../../../nbs/data/files/18_reading.ipynb #2bd2300c
+_Labels: TypeAlias = FilePath | pd.DataFrame | pd.Series | Mapping[Any, Any]
+
+
 class _Options(TypedDict, total=False):
-    labels: FilePath | pd.DataFrame | pd.Series | Mapping[Any, Any] | None
+    labels: _Labels | Sequence[_Labels] | None
     bag_column: str | int | None
     label_column: str | int | None
     columns: Mapping[Any, str] | None
@@ -267,6 +332,7 @@ class _Options(TypedDict, total=False):
     n_features: int | None
     skip_empty: bool
     skip_missing: bool
+    skip_unusable: bool
     layer: str | None
     arcsinh: float | None
     text_column: str | None
@@ -290,10 +356,11 @@ def read_bags(source: Any, **options: Unpack[_Options]) -> tuple[Bags, Array | A
     """The bags in a file, a folder, a data frame or an AnnData, and their labels or None.
 
     It reads tables (CSV, TSV, Parquet, xlsx), C4.5, ARFF, SVM-light, MATLAB and what `write_bags`
-    wrote, also gzipped; `.h5ad` files; and folders of slides or of FCS files. A table may hold
-    text. Most options are needed only where an error asks for one.
+    wrote, also gzipped; `.h5ad` files; and folders of slides, FCS files or tables. A table may
+    hold text. Most options are needed only where an error asks for one.
 
-    - `labels`: a second file, a data frame or a mapping, with one label per bag id.
+    - `labels`: a second file, a data frame or a mapping, with one label per bag or patient. A list
+      of them is linked by the ids that they share.
     - `bag_column`, `label_column`: a name or, without a header, a number from 1 or "last".
     - `columns`: the roles of other columns, such as `{"scanner": "site"}`. The roles are instance,
       instance_label, patient, site, x, y, feature and ignore.
@@ -305,7 +372,9 @@ def read_bags(source: Any, **options: Unpack[_Options]) -> tuple[Bags, Array | A
     - `n_features`: the width of an SVM-light file, if more than its largest index.
     - `skip_empty`: leave out bags with no instances.
     - `skip_missing`: leave out bags with no label, and listed slides with no file.
-    - `layer`: the entry of an AnnData's `layers` or `obsm` to read in place of `X`.
+    - `skip_unusable`: leave out a folder's damaged files.
+    - `layer`: the entry of an AnnData's `layers` or `obsm` to read in place of `X`, or the matrix
+      to read from each slide's file.
     - `arcsinh`: for cells, a cofactor c. Each value x becomes arcsinh(x / c).
     - `text_column`: the column of sentences or documents to learn from.
     - `text_rows`: whether rows are "sentences", or "documents" to be cut into sentences.

@@ -4,10 +4,11 @@
 
 # %% auto #0
 __all__ = ['LAYOUTS', 'ROLES', 'ROLES_AND_USES', 'FileError', 'NoColumnError', 'SkippedWarning', 'damaged', 'option',
-           'role_option', 'quoted', 'some', 'count', 'Request', 'optional']
+           'role_option', 'roles_option', 'quoted', 'some', 'count', 'Request', 'optional']
 
-# %% ../../../nbs/data/files/01_request.ipynb #a0482d15
+# %% ../../../nbs/data/files/01_request.ipynb #43c8f76a
 import math
+import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -26,7 +27,7 @@ class NoColumnError(FileError):
 
 
 class SkippedWarning(UserWarning):
-    """A part of a file, such as a column of text or an empty bag, was left out."""
+    """A part of a file, such as a column or an empty bag, was left out, or is in doubt."""
 
 
 @contextmanager
@@ -44,13 +45,20 @@ def damaged(kind: str) -> Iterator[None]:
 def option(name: str, value: Any = True) -> str:
     """An option as it is written in Python and on the command line."""
     flag = "--" + name.replace("_", "-")
-    return f"{name}=True ({flag})" if value is True else f"{name}={value!r} ({flag} {value})"
+    if value is True:
+        return f"{name}=True ({flag})"
+    return f"{name}={value!r} ({flag} {shlex.quote(str(value))})"
 
 
 def role_option(role: str, *names: str) -> str:
     """The option that gives these columns a role."""
-    flags = [f"'{name}={role}'" if " " in name else f"{name}={role}" for name in names]
-    return f"columns={dict.fromkeys(names, role)} (--column {' --column '.join(flags)})"
+    return roles_option(dict.fromkeys(names, role))
+
+
+def roles_option(roles: Mapping[str, str]) -> str:
+    """The option that gives each of these columns its role."""
+    flags = [f"--column {shlex.quote(f'{name}={role}')}" for name, role in roles.items()]
+    return f"columns={roles} ({' '.join(flags)})"
 
 
 def quoted(value: Any) -> str:

@@ -41,6 +41,7 @@ class Rows:
     named: bool = True  # False if the names are only the columns' numbers
     cell: Callable[[int, int], Any] | None = None  # a feature as it was written
     annotations: pd.DataFrame | None = None
+    set_aside: pd.DataFrame | None = None
     recipe: dict[str, Any] | None = None
 
     def where(self, row: int) -> str:
@@ -146,7 +147,8 @@ def complete(
         return None
     if missing.any():
         others = f", like {count(missing.sum() - 1, 'other bag')}" if missing.sum() > 1 else ""
-        advice = f"To leave out such bags, pass {option('skip_missing')}"
+        advice = "A placeholder such as 'unknown' counts as none. "
+        advice += f"To leave out such bags, pass {option('skip_missing')}"
         if role != "label":
             advice = f"Fill it in, or leave the column out, as in {role_option('ignore', column)}"
         raise FileError(f"{where(int(missing.argmax()))} has no {role}{others}. {advice}.")
@@ -199,6 +201,7 @@ def group(rows: Rows, request: Request) -> Found:
         instance_labels=own.get("instance_label"),
         coords=np.column_stack([own["x"], own["y"]]) if "x" in own else None,
         annotations=None if rows.annotations is None else rows.annotations.iloc[order],
+        set_aside=None if rows.set_aside is None else rows.set_aside.iloc[order],
         feature_names=rows.feature_names if rows.named else None,
         recipe=rows.recipe,
     )

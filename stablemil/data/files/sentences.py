@@ -28,14 +28,13 @@ from stablemil.data.files.roles import (
     ask,
     candidates,
     detail_roles,
-    has_fractions,
-    is_words,
     label_roles,
     site_role,
     suggests_role,
 )
 from .rows import Rows
 from .tables import Roles, Table, given_roles, note_roles
+from .whole_bags import has_fractions, is_words, warn_of_patients
 from ..stacking import Array
 
 # %% ../../../nbs/data/files/22_sentences.ipynb #270c5632
@@ -166,7 +165,11 @@ def _text_roles(table: Table, position: int, request: Request) -> tuple[Roles, A
     roles |= detail_roles(table, roles, ("instance", "instance_label", "patient"))
     roles |= site_role(table, roles, bags)
     roles |= label_roles(table, roles, bags, request)
-    return {p: role for p, role in roles.items() if role != "spare"}, ids
+    roles = {p: role for p, role in roles.items() if role != "spare"}
+    if "bag" in roles.values():
+        unused = (p for p in range(len(table.names)) if p not in roles)
+        warn_of_patients(table, roles, unused, request)
+    return roles, ids
 
 
 def text_rows(table: Table, position: int, request: Request) -> Rows:

@@ -26,17 +26,22 @@ from .source import MAX_FEATURES
 def is_svmlight(text: bytes) -> bool:
     """Whether one of the first lines of UTF-8 text goes on with index:value."""
     lines = (match[0] for match in re.finditer(rb"(?m)^[^#\n][^\n]{0,300}", text))
-    return any(
-        re.match(rb"\s*[^\s,;]+(\s+qid:\d+)?\s+\d+:[^\s:,;]+(\s+\d|\s*(#|$))", s)
-        for s in islice(lines, 20)
-    )
+    spaced = rb"\s*[^\s,;]+(\s+qid:\d+)?\s+\d+:[^\s:,;]+(\s+\d|\s*(#|$))"
+    commas = rb"\s*([^\s,;]+,\s*){2}[^\s,;]+([,\s]+\d+:[^\s:,;]+){2}"
+    first = list(islice(lines, 20))
+    if first and re.match(rb"[^,]*(,[^,]*){2}[,\s]+[^\d\s,]", first[0]):  # the header of a table
+        return any(re.match(spaced, line) for line in first)
+    return any(re.match(spaced, line) or re.match(commas, line) for line in first)
 
 
 def _lines(text: bytes) -> tuple[list[int], list[list[str]], Any]:
     """For each instance its line, its three ids and its pairs."""
     numbers, heads, rests = [], [], []
     for number, line in enumerate(io.BytesIO(text), start=1):
-        if parts := line.partition(b"#")[0].decode().split(maxsplit=1):
+        row = line.partition(b"#")[0].decode()
+        if re.match(r"[^:,]+,", row):
+            row = re.sub(r"\s*,\s*", ":", row, count=2).replace(",", " ")
+        if parts := row.split(maxsplit=1):
             ids = parts[0].split(":")
             if len(ids) != 3:
                 raise FileError(

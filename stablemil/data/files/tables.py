@@ -71,10 +71,11 @@ class Table:
     def values(self, position: int, role: str = "bag") -> Array:
         """One column, as ids or as labels."""
         names = as_names(self.cells(position), self.typed)
-        written = is_text(self.cells(position)) and not self.typed
-        if written and role == "site":
+        if not is_text(self.cells(position)):
+            return names
+        if role == "site" and not self.typed:
             check_spelling(pd.factorize(names)[1], role)
-        return as_labels(names) if written and role.endswith("label") else names
+        return as_labels(names, self.typed) if role.endswith("label") else names
 
     def codes(self, position: int) -> Array:
         """For each row, the number of its value among the distinct ones; -1 if it is blank."""
@@ -126,7 +127,10 @@ def _marks(table: Table, positions: list[int], request: Request) -> dict[int, st
     usual = shown.pop() if len(shown) == 1 else "."
     return {position: mark or usual for position, mark in own.items()}
 
-# %% ../../../nbs/data/files/06_tables.ipynb #280586cb
+# %% ../../../nbs/data/files/06_tables.ipynb #4ace75c8
+_COMMA = "Numbers were read with a decimal comma."
+
+
 def _numbers(table: Table, positions: list[int], request: Request) -> dict[int, Any]:
     """The columns at these positions as numbers, without those that hold none."""
     numbers: dict[int, Any] = {}
@@ -149,7 +153,7 @@ def _numbers(table: Table, positions: list[int], request: Request) -> dict[int, 
             if mark == "," or numbers[position] is None:
                 numbers[position] = written_numbers(table.columns[position], mark)
         if "," in marks.values():
-            request.notes.append("Numbers were read with a decimal comma.")
+            request.notes.append(_COMMA)
     return numbers
 
 # %% ../../../nbs/data/files/06_tables.ipynb #5d12c37c
@@ -211,7 +215,8 @@ def _check_features(table: Table, roles: Roles, used: list[int], request: Reques
         request.skip(f"Left out {count(len(unused), 'column')} without numbers: {names}.")
     if spare := [table.names[position] for position, role in roles.items() if role == "spare"]:
         request.skip(
-            f"Left out {some(spare, 12)}, which may be an id or a label and not a measurement. "
+            f"Left out {some(spare, 12)}, which may be no measurement but an id, a place, or a "
+            "fact about the whole bag that leaks the label or the site. "
             f"To use such a column, pass {role_option('feature', spare[0])}."
         )
     features = pd.Index([table.names[p] for p in used if roles.get(p, "feature") == "feature"])
@@ -240,7 +245,16 @@ def _written(table: Table, position: int, row: int) -> str | None:
     cell = table.cells(position)[int(row)].as_py()
     return cell.strip() if isinstance(cell, str) else None
 
-# %% ../../../nbs/data/files/06_tables.ipynb #db1d058f
+# %% ../../../nbs/data/files/06_tables.ipynb #e4b27d9e
+def _set_aside(table: Table, roles: Roles, request: Request) -> pd.DataFrame | None:
+    """The numbers in columns with other roles, for a model that has them as features."""
+    others = [p for p, role in roles.items() if role not in ("feature", "ignore", "bag")]
+    mark = request.decimal or ("," if _COMMA in request.notes else ".")
+    numbers = _numbers(table, others if table.has_header else [], Request(decimal=mark))
+    dense = {table.names[p]: v for p, v in numbers.items() if isinstance(v, np.ndarray)}
+    return pd.DataFrame(dense) if dense else None
+
+
 def table_rows(table: Table, roles: Roles, request: Request) -> Rows:
     """The instances of a table whose columns have these roles."""
     note_roles(table, roles, request)
@@ -269,4 +283,5 @@ def table_rows(table: Table, roles: Roles, request: Request) -> Rows:
         {role: table.names[position] for role, position in sources.items()},
         named=table.has_header,
         cell=lambda row, column: _written(table, origins[column], row),
+        set_aside=_set_aside(table, roles, request),
     )

@@ -1,0 +1,168 @@
+"""What a column does decides its role, and doubt is a warning whose advice works."""
+
+import re
+import shlex
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+from typer.testing import CliRunner
+
+from stablemil import load, read_bags, write_bags
+from stablemil.baselines import MeanLogistic
+from stablemil.cli import app
+from stablemil.data.files import FileError, SkippedWarning, read_file
+
+N_BAGS, SIZE, WIDTH = 40, 4, 30
+FEATURES = [f"f{j}" for j in range(WIDTH)]
+PATIENTS = np.arange(N_BAGS) // 2
+LABELS = PATIENTS % 2
+
+
+@pytest.fixture(autouse=True)
+def in_scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def tiles(at=0, labels=LABELS, **per_bag):
+    """A long table, with the columns `per_bag` at one place among the features."""
+    values = np.random.default_rng(0).normal(size=(N_BAGS * SIZE, WIDTH)).round(3)
+    frame = pd.DataFrame(values, columns=FEATURES)
+    for name, column in per_bag.items():
+        frame.insert(at, name, np.repeat(column, SIZE))
+    frame.insert(0, "label", np.repeat(labels, SIZE))
+    frame.insert(0, "slide", np.repeat([f"S{i:02d}" for i in range(N_BAGS)], SIZE))
+    return frame
+
+
+def saved(frame, name="t.csv"):
+    frame.to_csv(name, index=False)
+    return name
+
+
+def run(*words):
+    return CliRunner().invoke(app, [str(word) for word in words])
+
+
+def advice(message, role):
+    """The flags that a message suggests for a role, as a shell would split them."""
+    return shlex.split(re.search(rf"\((--column [^()]*={role}'?)\)", message)[1])
+
+
+@pytest.mark.parametrize(
+    "name", ["pat_id", "patient_barcode", "bcr_patient_barcode", "case_submitter_id", "MRN"]
+)
+def test_clinical_names_for_the_patient_are_used(name):
+    ids = [f"TCGA-{p:04d}" for p in PATIENTS]
+    assert list(read_file(saved(tiles(**{name: ids}))).bags.patients) == ids
+
+
+def test_the_coarsest_patient_column_wins():
+    frame = tiles(case_id=[f"C{i}" for i in range(N_BAGS)], patient_id=[f"P{p}" for p in PATIENTS])
+    assert len(set(read_file(saved(frame)).bags.patients)) == N_BAGS // 2
+
+
+@pytest.mark.parametrize("ids", [[f"x{p}" for p in PATIENTS], 7000 + PATIENTS])
+@pytest.mark.parametrize("in_sheet", [False, True])
+def test_a_column_that_groups_like_patients_is_warned_of_under_any_name(ids, in_sheet):
+    frame, flags = tiles(at=15, **{"Fall Nr": ids}), []
+    if in_sheet:
+        sheet = frame[["slide", "Fall Nr", "label"]].drop_duplicates()
+        frame, flags = frame[["slide", *FEATURES]], ["--labels", saved(sheet, "sheet.csv")]
+    command = ["evaluate", saved(frame), *flags, "-m", "MeanLogistic", "--folds", 2]
+    (warning,) = [line for line in run(*command).stderr.splitlines() if "be the patient" in line]
+    assert warning.startswith("Warning: Column 'Fall Nr'")
+    assert "grouped by patient" in run(*command, *advice(warning, "patient")).output
+    assert "be the patient" not in run(*command, *advice(warning, "ignore")).output
+
+
+def test_groups_that_have_nothing_to_do_with_the_label_are_no_patients():
+    frame = tiles(stain=["a", "b"] * 20, rack=[f"r{i // 4}" for i in range(N_BAGS)])
+    assert not [note for note in read_file(saved(frame)).skipped if "patient" in note]
+
+
+@pytest.mark.parametrize("at", [0, 15, WIDTH])
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("age", 40 + np.arange(N_BAGS) % 17),
+        ("scanned", 20240101 + np.arange(N_BAGS)),
+        ("bmi", 20.5 + np.arange(N_BAGS) / 7),
+        ("smoker", np.arange(N_BAGS) % 3 == 0),
+    ],
+)
+def test_a_number_that_describes_the_whole_bag_is_left_out_aloud(at, name, values):
+    path = saved(tiles(at, **{name: values}))
+    with pytest.warns(SkippedWarning) as caught:
+        assert list(read_bags(path)[0].feature_names) == FEATURES
+    assert any(name in str(each.message) for each in caught)
+    with warnings.catch_warnings(action="error"):
+        assert name in read_bags(path, columns={name: "feature"})[0].feature_names
+
+
+@pytest.mark.parametrize("at", [0, 15, WIDTH])
+def test_a_site_of_zeros_and_ones_is_the_site_anywhere(at):
+    sites = (np.arange(N_BAGS) % 3 == 0).astype(int)
+    bags = read_file(saved(tiles(at, site=sites))).bags
+    assert [int(site) for site in bags.sites] == list(sites)
+    assert list(bags.feature_names) == FEATURES
+
+
+def test_without_a_header_such_a_number_is_kept_aloud():
+    tiles(15, age=40 + np.arange(N_BAGS)).to_csv("t.csv", index=False, header=False)
+    reading = read_file("t.csv")
+    assert reading.bags.n_features == WIDTH + 1
+    assert any("same throughout each bag" in note for note in reading.skipped)
+
+
+def test_bags_of_one_instance_keep_their_features():
+    reading = read_file(saved(tiles()[::SIZE]))
+    assert (list(reading.bags.feature_names), reading.skipped) == (FEATURES, [])
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("Centroid X µm", "Centroid Y µm"),
+        ("Location_Center_X", "Location_Center_Y"),
+        ("x_centroid", "y_centroid"),
+        ("CenterX_global_px", "CenterY_global_px"),
+    ],
+)
+def test_other_tools_coordinates(names):
+    places = np.random.default_rng(1).uniform(0, 9999, (N_BAGS * SIZE, 2)).round(1)
+    bags = read_file(saved(tiles().assign(**dict(zip(names, places.T, strict=True))))).bags
+    assert list(bags.feature_names) == FEATURES
+    np.testing.assert_allclose(bags.coords, places, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "mark", ["[Not Available]", "[Not Evaluated]", "not reported", "'--", "Unknown"]
+)
+@pytest.mark.parametrize("as_frame", [False, True])
+def test_a_placeholder_is_a_missing_label(mark, as_frame):
+    frame = tiles(labels=[mark, *np.where(LABELS, "tumour", "normal")[1:]])
+    source = frame if as_frame else saved(frame)
+    with pytest.raises(FileError, match="S00"):
+        read_file(source)
+    reading = read_file(source, skip_missing=True)
+    assert (len(reading.bags), set(reading.y)) == (N_BAGS - 1, {"normal", "tumour"})
+
+
+@pytest.mark.parametrize("name", ["age", "site", "Centroid X µm"])
+def test_a_model_finds_the_columns_it_was_trained_on(name):
+    frame = tiles(15, **{name: 40 + LABELS * 9 + np.arange(N_BAGS) % 3, "Centroid Y µm": PATIENTS})
+    path = saved(frame)
+    bags, y = read_bags(path, columns={name: "feature", "Centroid Y µm": "feature"})
+    MeanLogistic().fit(bags, y).save("m.stablemil")
+    model, plain = load("m.stablemil"), read_file(path).bags
+    assert name not in plain.feature_names
+    np.testing.assert_allclose(model.predict_proba(plain), model.predict_proba(bags), rtol=1e-5)
+    assert run("predict", "m.stablemil", path).exit_code == 0
+
+
+def test_written_bags_keep_a_feature_that_describes_the_whole_bag():
+    bags, y = read_bags(saved(tiles(15, age=np.arange(N_BAGS))), columns={"age": "feature"})
+    write_bags("out.csv", bags, y)
+    assert list(read_file("out.csv").bags.feature_names) == list(bags.feature_names)
