@@ -211,8 +211,9 @@ def _settings(held: Mapping[str, Any], key: str) -> dict[str, str]:
         return {}
     found = {}
     for owner in (held[key].file, held[key], held.get("coords")):
-        for name in (name for name in _SETTINGS if name in getattr(owner, "attrs", ())):
-            value = owner.attrs[name]
+        recorded = getattr(owner, "attrs", {})
+        for name in (name for name in _SETTINGS if name in recorded):
+            value = recorded[name]
             value = f"{value:g}" if isinstance(value, Real) else value
             text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
             found["encoder" if name == "extractor" else name] = text
