@@ -60,6 +60,18 @@ def test_notebooks_that_need_data_say_where_it_goes():
             assert re.search(r"03_folder\.ipynb|\.\./data/\w+\.ipynb|STABLEMIL_DATA", prose), path
 
 
+def test_every_figure_has_alt_text():
+    bare = []
+    for path in NOTEBOOKS:
+        for cell in json.loads(path.read_text(encoding="utf-8"))["cells"]:
+            source = "".join(cell["source"])
+            kinds = [kind for output in cell.get("outputs", []) for kind in output.get("data", {})]
+            is_figure = any(kind.startswith("image/") for kind in kinds)
+            if "![](" in source or (is_figure and not re.search(r"#\| (fig-alt: \w|hide)", source)):
+                bare.append(f"{path.relative_to(NBS)}: {source[:60]}")
+    assert bare == [], "start the cell with `#| fig-alt: What the figure shows`"
+
+
 def test_every_notebook_becomes_a_page(monkeypatch):
     monkeypatch.chdir(ROOT)
     for path in NOTEBOOKS:
