@@ -89,7 +89,7 @@ def test_a_failed_run_sets_the_status(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "options",
     [
-        {"profile": "gpu"},
+        {"profile": "tpu"},
         {"studies": ["table9"]},
         {"methods": ["miles"]},
         {"studies": ["table4"], "methods": ["ceiling"]},

@@ -44,7 +44,10 @@ def demo(
 # %% ../../nbs/cli/07_studies.ipynb #d734b1fd
 def reproduce(
     profile: Annotated[
-        str, typer.Option(help="smoke (a quick check), cpu (few repeats) or full (the papers').")
+        str,
+        typer.Option(
+            help="smoke (a quick check), cpu (few repeats), gpu (hours on one) or full (weeks)."
+        ),
     ] = "smoke",
     study: Annotated[
         list[str] | None, typer.Option(help="Only this study, such as table2. May be repeated.")

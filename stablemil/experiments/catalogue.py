@@ -58,7 +58,7 @@ def reproduce(
 ) -> dict[str, Outcome | None]:
     """Run studies, and say what each did. One whose data is absent is skipped, and gives None.
 
-    - `profile`: "smoke", "cpu" or "full".
+    - `profile`: "smoke", "cpu", "gpu" or "full".
     - `studies`, `methods`: names; by default all. The study "pictures" draws CausalMIL's figures.
     - `results`: the folder that holds a folder per profile.
 

@@ -65,6 +65,13 @@ SIZES = {
         "sensitivity": Size(1, 200, (MINET, ATTENTION, OBJECTIVE, CAUSAL), (3, _SHIRT), epochs=16),
         "targets": Size(1, 2000, _LEADS),
     },
+    "gpu": {
+        "images": Size(3, 200, EVERY),
+        "colon": Size(3, 100, EVERY, cases=range(5)),
+        "coloured": Size(3, 1000, _MAX_POOLED, n_test=2000),
+        "sensitivity": Size(3, 200, (MINET, ATTENTION, PAPER, OBJECTIVE, CAUSAL), (3, _SHIRT)),
+        "targets": Size(3, 2000, _LEADS),
+    },
     "full": {
         "images": Size(5, 2000, EVERY),
         "colon": Size(5, 100, EVERY, cases=range(5)),

@@ -27,10 +27,11 @@ from .image_tables import plot_tissue
 from .runner import Outcome
 
 # %% ../../nbs/experiments/13_pictures.ipynb #254cbe1e
-N_BAGS = {"smoke": 4, "cpu": 300, "full": 2000}
+N_BAGS = {"smoke": 4, "cpu": 300, "gpu": 300, "full": 2000}
 TARGETS = {
     "smoke": [9],
     "cpu": [2, 4, 6, 9],
+    "gpu": [2, 4, 6, 9],
     "full": list(range(10)),
 }
 
@@ -40,7 +41,7 @@ def _settings(profile: str) -> dict[str, Any]:
 
 
 def _causal(profile: str, **changes: Any) -> CausalMIL:
-    kind = CausalMIL.from_paper if profile == "full" else CausalMIL
+    kind = CausalMIL.from_paper if profile in ("gpu", "full") else CausalMIL
     return kind(**_settings(profile) | changes)
 
 # %% ../../nbs/experiments/13_pictures.ipynb #d39d4311

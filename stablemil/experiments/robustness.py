@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from ..data.shifts import Sample, Task, background_shift, cause_mix_shift, stain_shift
+from ..deep import AttentionMIL
 from .methods import CEILING, DEFAULT, PAPER, WITH_SITES, shift_method
 from .runner import Method, Trial
 from .sources import SMALL_BAGS, Study, instances
@@ -70,12 +71,14 @@ def robustness_trials(
     small: bool,
     rows: Sequence[tuple[str, str]] = ROWS,
     if_confounded: Sequence[Method] = (),
+    if_core: Sequence[Method] = (),
 ) -> Iterator[Trial]:
-    """The trials of `rows` at one seed. `if_confounded` adds methods to the confounded rows."""
+    """The trials of `rows` at one seed. `if_confounded` and `if_core` add methods to some."""
     if small:  # each shift once, and each source once
         rows = sorted({*{row[1]: row for row in rows}.values(), *dict(rows).items()})
     for source, shift in rows:
         chosen = [*methods, *(() if shift in _PLAIN else if_confounded)]
+        chosen += if_core if (source, shift) in CORE_ROWS else ()
         for case in range(1 if small else 5):
             build = partial(robustness_task, source, shift, case, seed, small)
             yield Trial(shift, seed, build, chosen, {"source": source, "case": case})
@@ -86,6 +89,10 @@ ROBUSTNESS = Study(
         robustness_trials,
         [shift_method(name) for name in ("miFV", "MILES", PAPER, DEFAULT, CEILING)],
         if_confounded=[shift_method(WITH_SITES, StableMIL, sites=True)],
+        if_core=[
+            shift_method("mi-SVM"),
+            shift_method("AttentionMIL", partial(AttentionMIL, progress=False)),
+        ],
     ),
     repeats={"cpu": 2, "full": 20},
     needs=("digits-pixels", "newsgroups", "fashion-pixels"),

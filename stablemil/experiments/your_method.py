@@ -44,7 +44,7 @@ def compare_robustness(
     - `path`: a file for the runs. Those that it holds are not repeated.
     - `stored`: our runs of this profile, such as the repository's `results/cpu/robustness.tsv`.
       Without it, `StableMIL` and the ceiling are run too.
-    - `profile`: "smoke" for a quick try on small bags, "cpu" or "full".
+    - `profile`: "smoke" for a quick try on small bags, "cpu", "gpu" or "full".
     - `rows`: the (source, shift) pairs to run; by default all of `ROBUSTNESS_ROWS`.
     - `n_jobs`, `progress`: as in `run_trials`.
     """
