@@ -125,6 +125,7 @@ website:
           - images/index.ipynb
           - core/11_saving.ipynb
           - loading.ipynb
+          - moved.ipynb
           - core/13_parallel.ipynb
           - section: Data
             contents:

@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/api.ipynb #fbc326e7
+# %% ../nbs/api.ipynb #0864f36f
 from typing import TYPE_CHECKING
 
 import lazy_loader
+
+from ._moved import keep_old_paths
 
 # %% ../nbs/api.ipynb #4955243f
 if TYPE_CHECKING:
@@ -64,3 +66,6 @@ else:
 
 # %% ../nbs/api.ipynb #50030413
 __version__ = "0.1.0"
+
+# %% ../nbs/api.ipynb #33e89a21
+keep_old_paths()
