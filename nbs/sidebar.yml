@@ -235,13 +235,7 @@ website:
             contents:
               - cli/00_console.ipynb
               - cli/01_reading.ipynb
-              - cli/02_methods.ipynb
-              - cli/03_describing.ipynb
               - cli/04_fitting.ipynb
               - cli/05_comparing.ipynb
-              - cli/06_explaining.ipynb
-              - cli/07_studies.ipynb
-              - cli/08_embedding.ipynb
-              - cli/09_auditing.ipynb
           - guide/04_contributing.ipynb
           - guide/05_site.ipynb

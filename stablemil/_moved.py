@@ -12,8 +12,15 @@ from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-# %% ../nbs/moved.ipynb #0c299eae
-MOVED: dict[str, str] = {}
+# %% ../nbs/moved.ipynb #d37769c0
+MOVED: dict[str, str] = {
+    "cli.auditing": "cli.comparing",
+    "cli.describing": "cli.fitting",
+    "cli.embedding": "cli.fitting",
+    "cli.explaining": "cli.fitting",
+    "cli.methods": "cli.reading",
+    "cli.studies": "cli.comparing",
+}
 
 # %% ../nbs/moved.ipynb #46d59a9d
 class _MovedModules(MetaPathFinder, Loader):

@@ -22,7 +22,7 @@ from typer.testing import CliRunner
 import stablemil
 from stablemil import load, read_bags
 from stablemil.baselines import MiFV
-from stablemil.cli import app, methods, reading
+from stablemil.cli import app, reading
 
 QUICK = "--set n_starts=6 --set n_landmarks=60"
 
@@ -85,7 +85,7 @@ def test_version_and_help():
 def test_every_option_of_the_reader_is_a_flag_and_every_estimator_a_method():
     flags = {each.name for each in fields(reading.Flags)} - {"column"} | {"columns"}
     assert flags == {*reading_options(), "pool_patients", "skip_unusable"}  # steps around it
-    made = methods.make_models(list(methods.METHODS), None, 0, "auto").values()
+    made = reading.make_models(list(reading.METHODS), None, 0, "auto").values()
     assert {type(model).__name__ for model in made} == {name for name, _ in make.MODELS.values()}
 
 
@@ -126,9 +126,9 @@ def test_fit_shows_what_it_assumed_and_equals_python(saved):
     assert ".py" not in guessed
 
 
-@pytest.mark.parametrize("name", methods.METHODS)
+@pytest.mark.parametrize("name", reading.METHODS)
 def test_every_method_fits_and_predicts(name):
-    known = methods.make_models([name], None, 0, "auto")[name].get_params()
+    known = reading.make_models([name], None, 0, "auto")[name].get_params()
     small = " ".join(f"--set {key}={value}" for key, value in make.SMALL.items() if key in known)
     cells(n_bags=16).to_csv("few.csv", index=False)
     run(f"fit few.csv -o other -m {name} --pos-label cancer {small}")

@@ -24,7 +24,7 @@ from typer.testing import CliRunner
 from stablemil import Bags, StableMIL, load, read_bags
 from stablemil.cli import app
 from stablemil.cli.console import console
-from stablemil.cli.embedding import embed as embed_command
+from stablemil.cli.fitting import embed as embed_command
 from stablemil.data.folder import find_file
 from stablemil.data.pooling import pool_patients
 from stablemil.data.slides import SlideBags
@@ -344,7 +344,7 @@ def test_a_missing_extra_gives_the_line_that_installs_it(images, run, monkeypatc
 
 def test_the_command_and_the_package_import_nothing_heavy():
     heavy = "{'torch', 'timm', 'openslide', 'tifffile'} & set(sys.modules)"
-    code = f"import sys, stablemil.cli.embedding, stablemil.images.finding; assert not {heavy}"
+    code = f"import sys, stablemil.cli.fitting, stablemil.images.finding; assert not {heavy}"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

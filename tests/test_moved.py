@@ -30,11 +30,11 @@ def test_an_old_path_is_the_new_module_itself():
 
 
 def test_pickles_and_patches_follow_an_old_path():
-    from stablemil.core import kernels
+    from stablemil.cli import fitting
 
-    assert pickle.loads(b"cstablemil.core.segments\nsegment_max\n.") is kernels.segment_max
-    with mock.patch("stablemil.core.segments.segment_max", "patched"):
-        assert kernels.segment_max == "patched"
+    assert pickle.loads(b"cstablemil.cli.embedding\nembed\n.") is fitting.embed
+    with mock.patch("stablemil.cli.embedding.embed", "patched"):
+        assert fitting.embed == "patched"
 
 
 def test_an_old_path_works_as_the_first_import():

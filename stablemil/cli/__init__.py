@@ -13,14 +13,9 @@ from typing import Annotated
 import typer
 
 import stablemil
-from .auditing import audit
-from .comparing import evaluate
+from .comparing import audit, demo, evaluate, reproduce
 from .console import console as _console
-from .describing import info
-from .embedding import embed
-from .explaining import explain
-from .fitting import fit, predict
-from .studies import demo, reproduce
+from .fitting import embed, explain, fit, info, predict
 
 # %% ../../nbs/cli/index.ipynb #383db497
 app = typer.Typer(
