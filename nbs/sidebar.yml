@@ -58,15 +58,12 @@ website:
           - section: Baselines
             contents:
               - baselines/index.ipynb
-              - baselines/10_mean_logistic.ipynb
-              - baselines/11_summary_forest.ipynb
+              - baselines/10_simple.ipynb
               - baselines/01_mifv.ipynb
-              - baselines/02_sparse_fisher.ipynb
               - baselines/03_miles.ipynb
               - baselines/04_misvm.ipynb
               - baselines/05_migraph.ipynb
               - baselines/06_density_ratio.ipynb
-              - baselines/07_miles_plus.ipynb
               - baselines/08_mics.ipynb
               - baselines/09_miki.ipynb
           - section: Deep models
@@ -134,27 +131,18 @@ website:
               - data/01_stacking.ipynb
               - data/02_shifts.ipynb
               - data/03_folder.ipynb
-              - data/04_classic.ipynb
-              - data/05_images.ipynb
-              - data/06_toy.ipynb
-              - data/07_newsgroups.ipynb
+              - data/04_benchmarks.ipynb
               - data/08_slides.ipynb
               - data/09_slide_files.ipynb
               - data/10_image_bags.ipynb
               - data/11_colon.ipynb
               - data/13_cohorts.ipynb
-              - data/12_cohort_sources.ipynb
-              - data/14_scenarios.ipynb
               - data/15_pooling.ipynb
-              - images/00_strips.ipynb
               - images/01_reading.ipynb
-              - images/02_finding.ipynb
               - images/03_tiling.ipynb
               - images/04_encoders.ipynb
-              - images/05_feature_files.ipynb
               - images/06_embedding.ipynb
               - images/07_new_images.ipynb
-              - images/08_geojson.ipynb
           - section: Evaluation
             contents:
               - evaluation/index.ipynb
@@ -208,29 +196,16 @@ website:
             contents:
               - data/files/00_writing.ipynb
               - data/files/01_request.ipynb
-              - data/files/02_source.ipynb
-              - data/files/03_cells.ipynb
               - data/files/04_rows.ipynb
-              - data/files/05_headers.ipynb
               - data/files/06_tables.ipynb
-              - data/files/07_delimited.ipynb
-              - data/files/08_frames.ipynb
-              - data/files/24_whole_bags.ipynb
+              - data/files/07_text_formats.ipynb
               - data/files/09_roles.ipynb
-              - data/files/10_headerless.ipynb
               - data/files/11_sheets.ipynb
-              - data/files/12_arff.ipynb
-              - data/files/13_svmlight.ipynb
-              - data/files/14_matfile.ipynb
               - data/files/15_matlab.ipynb
-              - data/files/16_folders.ipynb
-              - data/files/17_packed.ipynb
               - data/files/18_reading.ipynb
               - data/files/19_exporting.ipynb
-              - data/files/20_cytometry.ipynb
-              - data/files/21_annotated.ipynb
+              - data/files/20_single_cells.ipynb
               - data/files/22_sentences.ipynb
-              - data/files/23_sentence_encoders.ipynb
           - section: Inside the commands
             contents:
               - cli/00_console.ipynb

@@ -27,11 +27,11 @@ if TYPE_CHECKING:
     from stablemil.core.validation import PositiveClassWarning as PositiveClassWarning
     from stablemil.core.validation import WeakSignalWarning as WeakSignalWarning
     from stablemil.data.bags import Bags as Bags
-    from stablemil.data.files.annotated import write_scores as write_scores
     from stablemil.data.files.exporting import write_bags as write_bags
     from stablemil.data.files.reading import read_bags as read_bags
     from stablemil.data.files.request import FileError as FileError
     from stablemil.data.files.request import SkippedWarning as SkippedWarning
+    from stablemil.data.files.single_cells import write_scores as write_scores
     from stablemil.data.pooling import pool_patients as pool_patients
     from stablemil.loading import load as load
     from stablemil.stable.bounds import negative_bags_needed as negative_bags_needed
@@ -48,7 +48,7 @@ else:
             "core.ranges": ["OutlierWarning"],
             "core.recipes": ["read_for", "with_tfidf"],
             "core.saving": ["ModelFileError", "save"],
-            "data.files.annotated": ["write_scores"],
+            "data.files.single_cells": ["write_scores"],
             "core.transformer": ["InstanceTransformer"],
             "core.validation": ["CautionWarning", "PositiveClassWarning", "WeakSignalWarning"],
             "data.bags": ["Bags"],

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import settings
 
 from stablemil.data.folder import MissingDataError, find_file
-from stablemil.data.toy import toy_task
+from stablemil.data.shifts import toy_task
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")

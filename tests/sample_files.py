@@ -9,7 +9,7 @@ import pandas as pd
 from scipy import sparse
 from scipy.io import savemat
 
-from stablemil.data.files.cells import objects
+from stablemil.data.files.rows import objects
 
 X = np.array([[1.5, 0, 42], [-2.25, 0.5, 40], [0.125, 0, 38], [3.5, 1.5, 0], [0, 2.5, 37]])
 OWNERS, Y, SIZES = np.array([0, 0, 1, 1, 2]), np.array([1, 0, 1]), [2, 2, 1]

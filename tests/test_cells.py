@@ -16,7 +16,7 @@ from stablemil import Bags, FileError, SkippedWarning, StableMIL, load, read_bag
 from stablemil.baselines import MILES, MeanLogistic
 from stablemil.core.recipes import read_for
 from stablemil.data.files import read_file
-from stablemil.data.files.annotated import write_scores
+from stablemil.data.files.single_cells import write_scores
 from stablemil.data.folder import find_file
 from stablemil.evaluation import cross_val_explain
 

@@ -17,7 +17,7 @@ from stablemil.data import (
     SCENARIOS,
     MissingDataError,
     cohort_scenario,
-    cohort_sources,
+    cohorts,
     load_cohort,
 )
 from stablemil.data.folder import find_file
@@ -55,8 +55,8 @@ def write_record(folder, name, strips):
 
 @pytest.fixture
 def records(folder, monkeypatch):
-    monkeypatch.setattr(cohort_sources, "N_RECORDS", 2)
-    monkeypatch.setattr(cohort_sources, "STRIP_SHARE", 1)
+    monkeypatch.setattr(cohorts, "N_RECORDS", 2)
+    monkeypatch.setattr(cohorts, "STRIP_SHARE", 1)
     (home := folder / "cohorts/sources/mit-bih").mkdir()
     write_record(home, "100", ["NNANN~", "NNVNF", "NNFNN", "NVN"])
     write_record(home, "102", ["NNVNN"])
@@ -131,7 +131,7 @@ def test_a_cohort_equals_its_derived_file(name, real_data):
 def test_the_first_colon_images_equal_their_derived_file(real_data):
     with reference("colon") as stored:
         try:
-            bags, y = cohort_sources.colon_tiles(5)
+            bags, y = cohorts.colon_tiles(5)
         except MissingDataError as error:
             pytest.skip(str(error))
         as_text = bags.coords.astype(str)  # the file has each image's tiles in this order

@@ -12,7 +12,7 @@ from sklearn.model_selection import StratifiedKFold, cross_val_score
 
 from stablemil import Bags, SiteWarning, StableMIL, WeakSignalWarning, instance_effects
 from stablemil.data import CLASSIC_SETS, background_shift, load_classic, stain_shift, toy_task
-from stablemil.data.toy import toy_instances
+from stablemil.data.shifts import toy_instances
 from stablemil.stable.basis import make_bases
 from stablemil.stable.contest import Matching, contest
 from stablemil.stable.folds import Folds, make_cohort

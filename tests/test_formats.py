@@ -23,8 +23,8 @@ from scipy.io.matlab import MatlabObject
 
 from stablemil import read_bags
 from stablemil.data.files import FileError, read_file
-from stablemil.data.files.cells import objects
-from stablemil.data.files.matfile import read_variables
+from stablemil.data.files.matlab import read_variables
+from stablemil.data.files.rows import objects
 from stablemil.data.folder import find_file
 from stablemil.data.slides import SlideBags
 

@@ -344,7 +344,7 @@ def test_a_missing_extra_gives_the_line_that_installs_it(images, run, monkeypatc
 
 def test_the_command_and_the_package_import_nothing_heavy():
     heavy = "{'torch', 'timm', 'openslide', 'tifffile'} & set(sys.modules)"
-    code = f"import sys, stablemil.cli.fitting, stablemil.images.finding; assert not {heavy}"
+    code = f"import sys, stablemil.cli.fitting, stablemil.images.reading; assert not {heavy}"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

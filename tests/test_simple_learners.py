@@ -6,16 +6,15 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 from stablemil import Bags
-from stablemil.baselines import MeanLogistic, SummaryForest, summary_forest
-from stablemil.baselines.mean_logistic import bag_means
-from stablemil.baselines.summary_forest import bag_summaries
+from stablemil.baselines import MeanLogistic, SummaryForest, simple
+from stablemil.baselines.simple import bag_means, bag_summaries
 from stablemil.core import streaming
 from stablemil.data import SlideBags
 
 
 @pytest.mark.parametrize("storage", ["dense", "sparse", "disk"])
 def test_summaries_equal_their_definition_when_pieces_cut_bags(storage, tmp_path, monkeypatch):
-    for module in (streaming, summary_forest):
+    for module in (streaming, simple):
         monkeypatch.setattr(module, "PIECE_NUMBERS", 20)
     rng = np.random.default_rng(0)
     x = [rng.normal(size=(n, 4)) * (rng.random((n, 4)) < 0.6) for n in (1, 13, 2, 30, 7)]

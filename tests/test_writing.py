@@ -16,7 +16,7 @@ from scipy import sparse
 
 from stablemil import Bags, read_bags, write_bags
 from stablemil.data.files import read_file
-from stablemil.data.files.cells import tidy
+from stablemil.data.files.rows import tidy
 from stablemil.data.files.writing import as_text, atomic, from_text, write_table
 from stablemil.data.slides import SlideBags
 

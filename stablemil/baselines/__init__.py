@@ -6,15 +6,15 @@
 __all__ = ['MICS', 'MIKI', 'MILES', 'MILESPlus', 'MeanLogistic', 'MiFV', 'MiGraph', 'MiSVM', 'SummaryForest']
 
 # %% ../../nbs/baselines/index.ipynb #ccbc722d
-from .mean_logistic import MeanLogistic as MeanLogistic
+from .density_ratio import MILESPlus as MILESPlus
 from .mics import MICS as MICS
 from .mifv import MiFV as MiFV
 from .migraph import MiGraph as MiGraph
 from .miki import MIKI as MIKI
 from .miles import MILES as MILES
-from .miles_plus import MILESPlus as MILESPlus
 from .misvm import MiSVM as MiSVM
-from .summary_forest import SummaryForest as SummaryForest
+from .simple import MeanLogistic as MeanLogistic
+from .simple import SummaryForest as SummaryForest
 
 # %% ../../nbs/baselines/index.ipynb #ef6c10cc
 _all_ = [

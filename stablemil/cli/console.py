@@ -278,7 +278,7 @@ def check_obs_path(path: Path | None, file: Path) -> None:
 
 def write_obs(file: Path, table: Any, path: Path) -> None:
     """Copy an `.h5ad` file, with the evidence in `table` added to its cells."""
-    from stablemil.data.files.annotated import write_scores
+    from stablemil.data.files.single_cells import write_scores
 
     write_scores(file, table, path)
     say(f"Wrote the cells with their scores in obs to {path}")

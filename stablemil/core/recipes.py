@@ -18,11 +18,10 @@ from sklearn.pipeline import Pipeline
 from .transformer import InstanceTransformer
 from .wrappers import entrance, outline
 from ..data.bags import READ_WITH, Bags
-from ..data.files.annotated import is_anndata
-from ..data.files.cytometry import fcs_files
 from ..data.files.reading import read_bags
 from ..data.files.request import NoColumnError
-from ..data.files.sentence_encoders import TFIDF
+from ..data.files.sentences import TFIDF
+from ..data.files.single_cells import fcs_files, is_anndata
 from ..data.stacking import Array
 
 # %% ../../nbs/core/21_recipes.ipynb #602e1914

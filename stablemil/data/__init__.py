@@ -13,8 +13,16 @@ import lazy_loader
 # %% ../../nbs/data/index.ipynb #798a1133
 if TYPE_CHECKING:
     from stablemil.data.bags import Bags as Bags
-    from stablemil.data.classic import CLASSIC_SETS as CLASSIC_SETS
-    from stablemil.data.classic import load_classic as load_classic
+    from stablemil.data.benchmarks import CLASSIC_SETS as CLASSIC_SETS
+    from stablemil.data.benchmarks import ImagePools as ImagePools
+    from stablemil.data.benchmarks import gradient_features as gradient_features
+    from stablemil.data.benchmarks import load_classic as load_classic
+    from stablemil.data.benchmarks import load_fashion_mnist as load_fashion_mnist
+    from stablemil.data.benchmarks import load_image_pools as load_image_pools
+    from stablemil.data.benchmarks import load_kuzushiji as load_kuzushiji
+    from stablemil.data.benchmarks import load_mnist as load_mnist
+    from stablemil.data.benchmarks import load_newsgroups as load_newsgroups
+    from stablemil.data.benchmarks import topic_features as topic_features
     from stablemil.data.cohorts import COHORTS as COHORTS
     from stablemil.data.cohorts import load_cohort as load_cohort
     from stablemil.data.colon import load_colon_cancer as load_colon_cancer
@@ -23,45 +31,46 @@ if TYPE_CHECKING:
     from stablemil.data.folder import find_file as find_file
     from stablemil.data.image_bags import coloured_bags as coloured_bags
     from stablemil.data.image_bags import witness_bags as witness_bags
-    from stablemil.data.images import ImagePools as ImagePools
-    from stablemil.data.images import gradient_features as gradient_features
-    from stablemil.data.images import load_fashion_mnist as load_fashion_mnist
-    from stablemil.data.images import load_image_pools as load_image_pools
-    from stablemil.data.images import load_kuzushiji as load_kuzushiji
-    from stablemil.data.images import load_mnist as load_mnist
-    from stablemil.data.newsgroups import load_newsgroups as load_newsgroups
-    from stablemil.data.newsgroups import topic_features as topic_features
-    from stablemil.data.scenarios import SCENARIOS as SCENARIOS
-    from stablemil.data.scenarios import cohort_scenario as cohort_scenario
+    from stablemil.data.shifts import SCENARIOS as SCENARIOS
     from stablemil.data.shifts import Sample as Sample
     from stablemil.data.shifts import Task as Task
     from stablemil.data.shifts import background_shift as background_shift
     from stablemil.data.shifts import cause_mix_shift as cause_mix_shift
+    from stablemil.data.shifts import cohort_scenario as cohort_scenario
     from stablemil.data.shifts import stain_shift as stain_shift
+    from stablemil.data.shifts import toy_task as toy_task
     from stablemil.data.slides import SlideBags as SlideBags
-    from stablemil.data.toy import toy_task as toy_task
 else:
     __getattr__, __dir__, __all__ = lazy_loader.attach(
         __name__,
         submod_attrs={
             "bags": ["Bags"],
-            "classic": ["CLASSIC_SETS", "load_classic"],
-            "cohorts": ["COHORTS", "load_cohort"],
-            "colon": ["load_colon_cancer", "load_colon_tissue"],
-            "folder": ["MissingDataError", "find_file"],
-            "image_bags": ["coloured_bags", "witness_bags"],
-            "images": [
+            "benchmarks": [
+                "CLASSIC_SETS",
+                "load_classic",
                 "ImagePools",
                 "gradient_features",
                 "load_fashion_mnist",
                 "load_image_pools",
                 "load_kuzushiji",
                 "load_mnist",
+                "load_newsgroups",
+                "topic_features",
             ],
-            "newsgroups": ["load_newsgroups", "topic_features"],
-            "scenarios": ["SCENARIOS", "cohort_scenario"],
-            "shifts": ["Sample", "Task", "background_shift", "cause_mix_shift", "stain_shift"],
+            "cohorts": ["COHORTS", "load_cohort"],
+            "colon": ["load_colon_cancer", "load_colon_tissue"],
+            "folder": ["MissingDataError", "find_file"],
+            "image_bags": ["coloured_bags", "witness_bags"],
+            "shifts": [
+                "SCENARIOS",
+                "cohort_scenario",
+                "Sample",
+                "Task",
+                "background_shift",
+                "cause_mix_shift",
+                "stain_shift",
+                "toy_task",
+            ],
             "slides": ["SlideBags"],
-            "toy": ["toy_task"],
         },
     )

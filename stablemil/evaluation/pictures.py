@@ -26,7 +26,7 @@ from ..data.slide_files import Slide
 from ..data.stacking import Array
 from .findings import Concept, Instance, has_tiles, slide_at
 from .heatmaps import HEAT
-from ..images.feature_files import read_overview, read_tiles
+from ..images.tiling import read_overview, read_tiles
 
 # %% ../../nbs/evaluation/16_pictures.ipynb #37149b88
 _LEVELS = 15

@@ -15,8 +15,7 @@ from typing import Any
 from ..data.bags import Bags
 from ..data.cohorts import load_cohort
 from ..data.folder import MissingDataError
-from ..data.shifts import Task
-from ..data.toy import toy_task
+from ..data.shifts import Task, toy_task
 from .cohort_studies import bag_metrics, cohort_fold, scenario_task
 from .methods import DEFAULT, Fold
 from .robustness import robustness_task

@@ -26,8 +26,7 @@ from ..core.validation import WeakSignalWarning
 from ..data.bags import Array, Bags
 from ..data.cohorts import COHORTS, load_cohort
 from ..data.folder import MissingDataError
-from ..data.scenarios import SCENARIOS, cohort_scenario
-from ..data.shifts import Sample, Task
+from ..data.shifts import SCENARIOS, Sample, Task, cohort_scenario
 from ..deep import AttentionMIL
 from ..evaluation.fitting import fit_copy, make_folds
 from .ceiling import svm_margins

@@ -9,7 +9,7 @@ __all__ = ['cohort_table', 'scenario_table']
 import pandas as pd
 
 from ..data.cohorts import COHORTS
-from ..data.scenarios import SCENARIOS
+from ..data.shifts import SCENARIOS
 from .cohort_studies import CONTENDERS, SOURCES
 from .methods import CEILING
 

@@ -21,10 +21,10 @@ from sklearn.model_selection import KFold
 
 from ..core.validation import WeakSignalWarning
 from ..data.bags import Array, Bags
+from ..data.benchmarks import ImagePools, load_image_pools
 from ..data.colon import load_colon_cancer
 from ..data.folder import MissingDataError
 from ..data.image_bags import coloured_bags, witness_bags
-from ..data.images import ImagePools, load_image_pools
 from .runner import Method, Trial
 from .sources import PROFILES, check_names
 

@@ -15,15 +15,14 @@ from typing import Any
 
 from sklearn.model_selection import GridSearchCV, StratifiedKFold
 
-from ..baselines.mean_logistic import MeanLogistic
+from ..baselines.density_ratio import MILESPlus
 from ..baselines.mics import MICS
 from ..baselines.mifv import MiFV
 from ..baselines.migraph import MiGraph
 from ..baselines.miki import MIKI
 from ..baselines.miles import MILES
-from ..baselines.miles_plus import MILESPlus
 from ..baselines.misvm import MiSVM
-from ..baselines.summary_forest import SummaryForest
+from ..baselines.simple import MeanLogistic, SummaryForest
 from ..core.validation import CautionWarning
 from ..core.wrappers import layers
 from ..data.bags import Array, Bags

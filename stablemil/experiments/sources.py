@@ -14,10 +14,16 @@ from typing import Any
 import numpy as np
 
 from ..data.bags import Array
-from ..data.classic import CLASSIC_SETS, load_classic
-from ..data.images import gradient_features, load_fashion_mnist, load_mnist
-from ..data.newsgroups import load_newsgroups, topic_features
-from ..data.toy import toy_instances
+from stablemil.data.benchmarks import (
+    CLASSIC_SETS,
+    gradient_features,
+    load_classic,
+    load_fashion_mnist,
+    load_mnist,
+    load_newsgroups,
+    topic_features,
+)
+from ..data.shifts import toy_instances
 from .runner import Trial
 
 # %% ../../nbs/experiments/04_sources.ipynb #ae60c848

@@ -13,7 +13,7 @@ from typing import Any
 
 from sklearn.model_selection import StratifiedKFold
 
-from ..data.classic import CLASSIC_SETS, load_classic
+from ..data.benchmarks import CLASSIC_SETS, load_classic
 from ..data.shifts import Task, background_shift, cause_mix_shift
 from stablemil.experiments.methods import (
     CEILING,

@@ -14,17 +14,17 @@ import lazy_loader
 if TYPE_CHECKING:
     from stablemil.images.embedding import Embedded as Embedded
     from stablemil.images.embedding import embed as embed
-    from stablemil.images.finding import holds_images as holds_images
-    from stablemil.images.geojson import write_geojson as write_geojson
     from stablemil.images.new_images import bags_for as bags_for
     from stablemil.images.new_images import features_for as features_for
+    from stablemil.images.reading import holds_images as holds_images
+    from stablemil.images.tiling import write_geojson as write_geojson
 else:
     __getattr__, __dir__, __all__ = lazy_loader.attach(
         __name__,
         submod_attrs={
             "embedding": ["Embedded", "embed"],
-            "finding": ["holds_images"],
-            "geojson": ["write_geojson"],
+            "reading": ["holds_images"],
+            "tiling": ["write_geojson"],
             "new_images": ["bags_for", "features_for"],
         },
     )

@@ -29,15 +29,18 @@ from ..data.folder import cache_folder
 from ..data.slide_files import SUFFIXES, Slide, SlideError, read_origin
 from ..data.slides import recipe_difference
 from .encoders import DEFAULT_ENCODER, Encoder, load_encoder
-from stablemil.images.feature_files import (
+from .reading import MAX_TILE, ImageError, decoding, find_images
+from stablemil.images.tiling import (
+    GLANCE,
+    Tiling,
     find_source,
+    read_ahead,
     rewrite_origin,
+    tile_folder,
+    tile_image,
     whereabouts_of,
     write_features,
 )
-from .finding import MAX_TILE, find_images
-from .reading import ImageError, decoding
-from .tiling import GLANCE, Tiling, read_ahead, tile_folder, tile_image
 
 # %% ../../nbs/images/06_embedding.ipynb #57ab96d1
 def check_tiling(tile: Any, mpp: Any) -> None:

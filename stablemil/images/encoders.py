@@ -23,7 +23,7 @@ from safetensors.torch import load_file, save_file
 from ..core.kernels import resolve_device
 from ..data.bags import Array
 from ..data.files.writing import FilePath
-from .strips import images_extra
+from .reading import images_extra
 
 # %% ../../nbs/images/04_encoders.ipynb #bcde1549
 DEFAULT_ENCODER = "timm/vit_small_patch16_224.dino"

@@ -28,7 +28,7 @@ from stablemil.images.embedding import (
     recipe_of,
 )
 from .encoders import HUB_NAME, Encoder, load_encoder
-from .finding import find_images
+from .reading import find_images
 
 # %% ../../nbs/images/07_new_images.ipynb #1866194c
 _KEYS = {"kind", "encoder", "weights", "tile", "mpp", "keep_blank"}

@@ -21,35 +21,51 @@ import pandas as pd
 import pyarrow as pa
 
 from ..bags import Array, Bags
-from .annotated import is_anndata, read_anndata
-from .arff import is_arff, read_arff
-from .cytometry import read_cytometry
-from .delimited import read_delimited
-from .folders import TABLE, Listing, bag_files, list_bags, read_slides, sheet_in
-from .frames import read_frame, read_parquet, read_workbook
-from .headerless import positional_roles
-from .headers import rank
-from .matfile import is_matlab
-from .matlab import read_matlab
-from .packed import MANIFEST, read_packed
+from .exporting import MANIFEST, read_packed
+from .matlab import is_matlab, read_matlab
 from stablemil.data.files.request import (
+    MAX_FEATURES,
     FileError,
     NoColumnError,
     Request,
     SkippedWarning,
+    as_utf8,
     count,
+    open_zip,
     option,
+    read_bytes,
     some,
 )
-from .roles import header_roles, without_totals
+from .roles import agreement, header_roles, positional_roles, without_totals
 from .rows import Found, Rows, complete, group, with_presence_labels
-from .sentence_encoders import TFIDF, encode_sentences
-from .sentences import text_column, text_rows
-from .sheets import join, stacked
-from .source import MAX_FEATURES, as_utf8, open_zip, read_bytes
-from .svmlight import is_svmlight, read_svmlight
-from .tables import Table, given_roles, table_rows
-from .whole_bags import agreement
+from .sentences import TFIDF, encode_sentences, text_column, text_rows
+from stablemil.data.files.sheets import (
+    TABLE,
+    Listing,
+    bag_files,
+    join,
+    list_bags,
+    read_slides,
+    sheet_in,
+    stacked,
+)
+from .single_cells import is_anndata, read_anndata, read_cytometry
+from stablemil.data.files.tables import (
+    Table,
+    given_roles,
+    rank,
+    read_frame,
+    read_parquet,
+    read_workbook,
+    table_rows,
+)
+from stablemil.data.files.text_formats import (
+    is_arff,
+    is_svmlight,
+    read_arff,
+    read_delimited,
+    read_svmlight,
+)
 from .writing import FilePath
 from ..slide_files import SUFFIXES
 
