@@ -4,15 +4,19 @@ metadata-files: [sidebar.yml]
 project:
   type: website
   output-dir: _docs
+  resources: [search.js]
+  post-render: python -m search_index # in tools/
 
 website:
   title: stablemil
   page-navigation: true
   bread-crumbs: false
+  search: { show-item-context: root }
   navbar:
     background: primary
     search: true
     left:
+      - { text: Install, href: guide/00_installation.ipynb }
       - { text: Tutorials, href: tutorials/01_first_steps.ipynb }
       - { text: Methods, href: guide/01_choosing.ipynb }
       - { text: Results, href: experiments/99_reproduce.ipynb }
@@ -26,4 +30,6 @@ format:
     toc: true
     html-math-method: mathml # needs no script or font from the web
     html-table-processing: none
-    grid: { sidebar-width: 280px, body-width: 900px, margin-width: 220px }
+    include-after-body:
+      - text: <script src="/search.js"></script>
+    grid: { sidebar-width: 250px, body-width: 860px, margin-width: 190px, gutter-width: 1rem }

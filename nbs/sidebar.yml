@@ -7,8 +7,7 @@ website:
       - section: Start
         contents:
           - index.ipynb
-          - guide/01_choosing.ipynb
-          - guide/02_limits.ipynb
+          - guide/00_installation.ipynb
       - section: Tutorials
         contents:
           - tutorials/01_first_steps.ipynb
@@ -17,7 +16,14 @@ website:
           - tutorials/04_images.ipynb
           - tutorials/05_cells.ipynb
           - tutorials/06_text.ipynb
+      - section: Guide
+        contents:
+          - guide/05_evidence.ipynb
           - tutorials/07_auditing.ipynb
+          - guide/01_choosing.ipynb
+          - data/files/index.ipynb
+          - guide/02_limits.ipynb
+          - guide/06_glossary.ipynb
       - section: Theory
         contents:
           - stable/01_potential_outcomes.ipynb
@@ -118,7 +124,6 @@ website:
         contents:
           - api.ipynb
           - cli/index.ipynb
-          - data/files/index.ipynb
           - images/index.ipynb
           - core/11_saving.ipynb
           - loading.ipynb
@@ -213,4 +218,3 @@ website:
               - cli/04_fitting.ipynb
               - cli/05_comparing.ipynb
           - guide/04_contributing.ipynb
-          - guide/05_site.ipynb

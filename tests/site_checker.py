@@ -1,6 +1,7 @@
 """Find the faults in a built site: `python tests/site_checker.py _docs`."""
 
 import argparse
+import json
 import re
 from html.parser import HTMLParser
 from pathlib import Path
@@ -31,6 +32,8 @@ class Page(HTMLParser):
             (self.loads if tag == "link" else self.links).append(attrs["href"])
         if attrs.get("src"):
             self.loads.append(attrs["src"])
+        if tag == "img" and not attrs.get("alt"):
+            self.faults.append(f"no alt text: {attrs.get('src', '')[:60]}")
         if "cell-output-error" in (attrs.get("class") or ""):
             self.faults.append("stored traceback")
         if tag in VERBATIM:
@@ -71,6 +74,12 @@ def find_faults(site, is_partial=False):
             elif target in pages and unquote(parts.fragment) not in {"", *pages[target].ids}:
                 found.append(f"no such anchor: {address}")
         faults += [f"{path.relative_to(site)}: {fault}" for fault in dict.fromkeys(found)]
+    index = site / "search.json"
+    for entry in json.loads(index.read_text(encoding="utf-8")) if index.exists() else ():
+        name, _, anchor = entry["href"].partition("#")
+        page = pages.get(site / name)
+        if anchor not in {"", *page.ids} if page else not is_partial:
+            faults.append(f"search.json: leads nowhere: {entry['href']}")
     for path in site.rglob("*.css"):
         for address in REMOTE_STYLE.findall(path.read_text(encoding="utf-8")):
             faults.append(f"{path.relative_to(site)}: loads from another host: {address}")

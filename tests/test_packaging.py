@@ -39,6 +39,12 @@ def test_wheel_holds_every_file_of_the_package(wheel):
     assert b"stablemil = stablemil.cli:main" in scripts
 
 
+def test_wheel_declares_the_readmes_licence(wheel):
+    (metadata,) = (text for name, text in wheel.items() if name.endswith("/METADATA"))
+    assert email.message_from_bytes(metadata)["License-Expression"] == "Apache-2.0"
+    assert "Apache-2.0" in (ROOT / "README.md").read_text(encoding="utf-8")
+
+
 def test_wheel_lacks_the_site_builder(wheel):
     builder = b"class PageMaker"
     assert builder in (ROOT / "tools/page_maker.py").read_bytes()

@@ -12,7 +12,8 @@ from fastcore.nbio import read_nb
 from markdown_it import MarkdownIt
 from nbdev.config import nbpath2html
 from nbdev.processors import FilterDefaults
-from page_maker import _exported, _merged, _signature
+from page_maker import _exported, _merged, _signature, sidebar
+from search_index import search_index
 from site_checker import find_faults
 
 from stablemil import StableMIL, baselines, deep
@@ -82,15 +83,37 @@ def test_every_notebook_becomes_a_page(monkeypatch):
         assert not re.search(r"^#\| *(export|hide|default_exp)", page, re.MULTILINE), path
 
 
+def page_of(path):
+    notebook = read_nb(path)
+    FilterDefaults()(notebook)
+    return "\n".join(cell.source for cell in notebook.cells)
+
+
+def test_each_link_of_the_api_page_leads_to_an_entry():
+    links = re.findall(r"\| \[`\w+`\]\(([^)]+)\)", (NBS / "api.ipynb").read_text(encoding="utf-8"))
+    entries = {entry["href"] for entry in search_index()}
+    targets = [link.partition("#") for link in links]
+    assert len(links) > 80
+    assert {f"{nbpath2html(Path(page)).as_posix()}#{name}" for page, _, name in targets} <= entries
+    assert all(name.startswith("api-") for _, _, name in targets)
+
+
+def test_the_theory_shows_its_imports(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    theory = [path for path, sections in sidebar().items() if sections == ["Theory"]]
+    assert len(theory) >= 4
+    for path in theory:
+        shown = page_of(path).partition("<details class=\"source\" open><summary>Imports")[2]
+        assert "import numpy as np" in shown.partition("</details>")[0], path
+
+
 @pytest.mark.parametrize(
     "kind", [StableMIL, baselines.MICS, baselines.MIKI, deep.CausalMIL, deep.KernelAttentionMIL]
 )
 def test_a_page_shows_the_true_parameters_of_a_class(kind, monkeypatch):
     monkeypatch.chdir(ROOT)
     source = Path(inspect.getfile(kind)).read_text(encoding="utf-8")
-    notebook = read_nb(NBS / re.search(r"nbs/(.*\.ipynb)", source)[1])
-    FilterDefaults()(notebook)
-    page = "\n".join(cell.source for cell in notebook.cells)
+    page = page_of(NBS / re.search(r"nbs/(.*\.ipynb)", source)[1])
     shown = re.search(rf"class {kind.__name__}\(\n    \*,\n(.*?)\n\)", page, re.DOTALL)[1]
     defaults = dict(re.findall(r"(\w+): .* = (.*),", shown))
     assert defaults == {name: repr(value) for name, value in kind().get_params().items()}
@@ -134,7 +157,7 @@ def test_an_exported_cell_shows_its_public_names_and_folds_the_rest():
 
 
 GOOD = r"""<h2 id="limits">It costs $5 or $6</h2><a href="#limits">x</a><a href="./">x</a>
-<a href="https://example.org">x</a><img src="dot.png"><code>\alpha [a](b)</code>
+<a href="https://example.org">x</a><img src="dot.png" alt="A dot"><code>\alpha [a](b)</code>
 <math><annotation>\alpha</annotation></math>"""
 
 
@@ -145,7 +168,8 @@ GOOD = r"""<h2 id="limits">It costs $5 or $6</h2><a href="#limits">x</a><a href=
         ('<a href="gone.html">x</a>', "leads nowhere"),
         ('<a href="/index.html">x</a>', "leads nowhere"),  # the site may lie under any path
         ('<a href="index.html#gone">x</a>', "no such anchor"),
-        ('<img src="gone.png">', "leads nowhere"),
+        ('<img src="gone.png" alt="x">', "leads nowhere"),
+        ('<img src="dot.png">', "no alt text"),
         ('<script src="https://example.org/a.js"></script>', "loads from another host"),
         ('<link href="//example.org/a.css">', "loads from another host"),
         (r'<span class="math">\frac{a}{b}</span>', "raw LaTeX"),
@@ -162,7 +186,14 @@ def test_checker_finds_each_kind_of_fault(tmp_path, html, fault):
     assert found == ([fault] if fault else [])
 
 
+def test_checker_follows_the_search_index(tmp_path):
+    (tmp_path / "index.html").write_text('<h2 id="limits">Limits</h2>')
+    targets = ["index.html", "index.html#limits", "index.html#gone", "gone.html"]
+    (tmp_path / "search.json").write_text(json.dumps([{"href": href} for href in targets]))
+    assert [line.split(": ")[2] for line in find_faults(tmp_path)] == targets[2:]
+
+
 def test_a_partial_site_may_lack_pages_but_not_pictures(tmp_path):
     assert find_faults(tmp_path, is_partial=True) == [f"{tmp_path.resolve()}: no pages"]
-    (tmp_path / "index.html").write_text('<a href="gone.html">x</a><img src="gone.png">')
+    (tmp_path / "index.html").write_text('<a href="gone.html">x</a><img src="gone.png" alt="x">')
     assert find_faults(tmp_path, is_partial=True) == ["index.html: leads nowhere: gone.png"]

@@ -1,22 +1,43 @@
 """From a notebook's cells to a page, without running any of them.
 
-`pyproject.toml` names `PageMaker` to nbdev, and `nbs/guide/05_site.ipynb` says what it does.
+`pyproject.toml` names `PageMaker` to nbdev, and CONTRIBUTING.md says what it does.
 """
 
 import ast
 import base64
 import io
 import re
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import yaml
+from fastcore.nbio import mk_cell
 from PIL import Image
 
 PACKAGE = Path(__file__).parents[1] / "stablemil"
+NBS = PACKAGE.with_name("nbs")
+EXPORTS = {"export", "exports", "exporti"}
+UNSEEN = {"export", "exporti", "hide"}  # cells whose imports would not be on the page
 
 
 _Definition = ast.FunctionDef | ast.ClassDef
+
+
+@cache
+def sidebar() -> dict[Path, list[str]]:
+    """Each notebook in reading order, with the sections of the sidebar that it lies in."""
+
+    def walk(entries: list[Any], above: list[str]) -> Iterator[tuple[Path, list[str]]]:
+        for entry in entries:
+            if isinstance(entry, str):
+                yield (NBS / entry).resolve(), above
+            else:
+                yield from walk(entry["contents"], [*above, entry["section"]])
+
+    settings = yaml.safe_load((NBS / "sidebar.yml").read_text(encoding="utf-8"))
+    return dict(walk(settings["website"]["sidebar"]["contents"], []))
 
 
 def _parameter(name: str, annotation: ast.expr | None, default: ast.expr | None) -> str:
@@ -106,8 +127,17 @@ def _absorb(node: ast.ClassDef, private: dict[str, ast.ClassDef]) -> None:
         node.body += [member for member in _public(parent.body) if member.name not in own]
 
 
+def _documentation(node: _Definition) -> str:
+    """The docstring, with a label above its list if that is one of parameters."""
+    text = ast.get_docstring(node) or ""
+    names = {parameter.partition(":")[0].strip("*") for parameter in _parameters(node)}
+    if (first := re.search(r"^- `(\w+)`", text, re.MULTILINE)) and first[1] in names:
+        return f"{text[: first.start()]}**Parameters**\n\n{text[first.start() :]}"
+    return text
+
+
 def _entry(node: _Definition) -> str:
-    parts = [f"```python\n{_signature(node)}\n```", ast.get_docstring(node) or ""]
+    parts = [f"```python\n{_signature(node)}\n```", _documentation(node)]
     if isinstance(node, ast.ClassDef):
         parts += [_entry(member) for member in _public(node.body) if ast.get_docstring(member)]
     return "::: {.definition}\n\n" + "\n\n".join(parts) + "\n\n:::"
@@ -122,9 +152,20 @@ def _folded(names: str, source: str) -> str:
     return f'<details class="source">{summary}\n\n{_fenced(source)}\n\n</details>'
 
 
+def _without_directives(source: str) -> str:
+    return re.sub(r"\A(#\|.*\n)+", "", source)
+
+
+def _imports(source: str) -> str:
+    """The imports of a cell that holds nothing else."""
+    code = re.sub(r"^[%#].*\n?", "", source, flags=re.MULTILINE).strip()
+    is_import = (isinstance(node, ast.Import | ast.ImportFrom) for node in ast.parse(code).body)
+    return code if code.startswith(("import ", "from ")) and all(is_import) else ""
+
+
 def _exported(source: str, is_shown: bool, private: dict[str, ast.ClassDef]) -> str:
     """The Markdown of an exported cell. `private` gathers the notebook's private classes."""
-    source = re.sub(r"\A(#\|.*\n)+", "", source)
+    source = _without_directives(source)
     names = []
     body = ast.parse(source).body
     for node in body:
@@ -139,10 +180,11 @@ def _exported(source: str, is_shown: bool, private: dict[str, ast.ClassDef]) -> 
                 ast.unparse(node.targets[0] if isinstance(node, ast.Assign) else node.target)
             )
     if is_shown:
-        return _fenced(source)
+        anchors = [f"::: {{#api-{node.name}}}\n:::" for node in _public(body)]
+        return "\n\n".join([*anchors, _fenced(source)])
     if not names or names[0] in ("_all_", "__version__"):
         return ""
-    entries = [f"### `{node.name}`\n\n{_entry(node)}" for node in _public(body)]
+    entries = [f"### `{n.name}` {{#api-{n.name}}}\n\n{_entry(n)}" for n in _public(body)]
     folded = _folded(", ".join(f"<code>{name.strip('()')}</code>" for name in names), source)
     return "\n\n".join([*entries, folded])
 
@@ -186,17 +228,33 @@ class PageMaker:
     """An nbdev processor that turns exported cells, and links to Markdown files, into prose."""
 
     def __init__(self, nb: Any) -> None:
-        self.folder = Path(nb.path_).parent
+        self.nb = nb
+        self.path = Path(nb.path_).resolve()
+        unseen = [c for c in nb.cells if c.cell_type == "code" and UNSEEN & set(c.directives_)]
+        self.imports = "\n\n".join(filter(None, (_imports(cell.source) for cell in unseen)))
+        self.first_code: Any = None
         self.private: dict[str, ast.ClassDef] = {}
         self.previous: Any = None
 
+    def end(self) -> None:
+        """Put the page's imports above its first code. Only those of the theory start unfolded."""
+        if self.imports and self.first_code and self.path != NBS.resolve() / "index.ipynb":
+            state = " open" if "Theory" in sidebar().get(self.path, ()) else ""
+            start = f'<details class="source"{state}><summary>Imports</summary>'
+            place = next(n for n, cell in enumerate(self.nb.cells) if cell is self.first_code)
+            block = f"{start}\n\n{_fenced(self.imports)}\n\n</details>"
+            self.nb.cells.insert(place, mk_cell(block, "markdown"))
+
     def __call__(self, cell: Any) -> None:
+        is_unseen = {"echo", "default_exp", *UNSEEN} & set(cell.directives_)
+        if cell.cell_type == "code" and not is_unseen:
+            self.first_code = self.first_code or cell
         if cell.cell_type == "markdown":
             if link := re.fullmatch(r"\[[^\]]+\]\(([^):]+\.md)\)", cell.source.strip()):
-                cell.source = _pasted(self.folder / link[1])
+                cell.source = _pasted(self.path.parent / link[1])
         elif "default_exp" in cell.directives_:
             cell.source = None
-        elif {"export", "exports", "exporti"} & set(cell.directives_):
+        elif EXPORTS & set(cell.directives_):
             is_shown = "exports" in cell.directives_
             cell.source = _exported(cell.source, is_shown, self.private) or None
             cell.cell_type = "markdown"

@@ -1,0 +1,129 @@
+"""The site's search and layout in a real browser. Ranking needs no Quarto; the rest needs `_docs`."""
+
+import inspect
+import re
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import pytest
+from nbdev.config import nbpath2html
+from search_index import search_index
+from test_browser import browser  # noqa: F401
+
+import stablemil
+from stablemil import StableMIL, baselines, deep, evaluation
+
+ROOT = Path(__file__).parents[1]
+SITE = ROOT / "_docs"
+
+
+def page_defining(value):
+    source = Path(inspect.getfile(value)).read_text(encoding="utf-8")
+    return nbpath2html(Path(re.search(r"nbs/(.*\.ipynb)", source)[1])).as_posix()
+
+
+def entry_of(value):
+    return f"{page_defining(value)}#api-{value.__name__}"
+
+
+# A query, and how the address of its first result starts.
+FIRST = {
+    "installation": "guide/installation.html",
+    "causal effect": page_defining(stablemil.instance_effects),
+    "Hoeffding bound": page_defining(stablemil.negative_bags_needed),
+    "identifiability": ("stable/identifiability.html", "deep/identifiability.html"),
+    "StableMIL parameters": entry_of(StableMIL),
+    "slide folder": "tutorials/slides_from_several_hospitals.html",
+    "StableMIL": entry_of(StableMIL),
+    "how do I install it": "guide/installation.html",
+    "instal": "guide/installation.html",
+    "torch cpu": "guide/installation.html#without-a-gpu",
+    "CausalMIL arguments": entry_of(deep.CausalMIL),
+    "limitations": "guide/limits.html",
+    "glossary": "guide/glossary.html",
+    "which method to choose": "guide/choosing.html",
+    "file formats": "data/files/index.html",
+    "audit a model": "tutorials/auditing.html",
+    "FCS files": "tutorials/cells.html",
+    "reproduce on a GPU": "experiments/reproduce.html",
+}
+
+
+@pytest.fixture(scope="module")
+def search(browser):  # noqa: F811
+    page = browser.new_page()
+    page.add_script_tag(path=ROOT / "nbs/search.js")
+    page.evaluate("entries => { window.index = siteSearch.prepare(entries) }", search_index())
+    yield lambda query, then="map(entry => entry.href)": page.evaluate(
+        f"query => siteSearch.rank(index, query).{then}", query
+    )
+    page.close()
+
+
+@pytest.mark.parametrize("query", FIRST)
+def test_a_query_finds_its_page_first(search, query):
+    assert search(query)[0].startswith(FIRST[query]), search(query)[:5]
+
+
+def test_each_public_name_finds_its_own_entry_first(search):
+    packages = stablemil, baselines, deep, evaluation
+    values = [getattr(package, name) for package in packages for name in package.__all__]
+    found = {value: search(value.__name__)[0] for value in values if callable(value)}
+    assert found == {value: entry_of(value) for value in found}
+
+
+def test_odd_queries_find_nothing_and_snippets_are_escaped(search):
+    assert [search(query) for query in ("", "the", "(*", "zzyzx", "__proto__zz")] == [[]] * 5
+    marked = search("", "concat(siteSearch.snippet('<b>slides</b> & more', 'slide'))")
+    assert marked == ['&lt;b><mark class="search-match">slides</mark>&lt;/b> &amp; more']
+
+
+@pytest.fixture
+def visit(browser):  # noqa: F811
+    """Opens a page of the built site, which the browser reads from disk as if from a server."""
+    if not (SITE / "search.js").exists():
+        pytest.skip("needs the site: run bash .ci/site --sample")
+    page = browser.new_page()
+    errors = []
+    page.on("pageerror", errors.append)
+    page.route(
+        "**/*", lambda route: route.fulfill(path=SITE / urlsplit(route.request.url).path[6:])
+    )
+
+    def open_page(name, width):
+        page.set_viewport_size({"width": width, "height": 800})
+        page.goto(f"http://localhost/docs/{name}")  # the site may lie under any path
+        return page
+
+    yield open_page
+    page.close()
+    assert not errors
+
+
+def test_the_search_box_leads_to_the_entry_and_forgives_a_misspelling(visit):
+    page = visit("guide/choosing.html", 1280)
+    page.click("#quarto-search button")
+    page.fill(".aa-Input", "identifyabillity")
+    page.wait_for_selector(".search-result-link[href*='identifiability']", timeout=10_000)
+    page.fill(".aa-Input", "StableMIL parameters")
+    page.click(".search-result-link[href*='api-StableMIL'] >> nth=0")
+    page.wait_for_url("**#api-StableMIL")
+    assert "n_landmarks" in page.inner_text("#api-StableMIL")
+
+
+def test_a_laptop_shows_the_contents_beside_whole_lines_of_code(visit):
+    page = visit(page_defining(stablemil.negative_bags_needed), 1280)
+    contents, text = (page.locator(part).bounding_box() for part in ("#TOC", "main"))
+    assert text["x"] + text["width"] <= contents["x"] <= 1280 - contents["width"]
+    assert page.locator("#TOC a").first.is_visible()
+    assert page.eval_on_selector_all("main pre", "all => all.every(e => e.scrollWidth <= e.clientWidth)")
+
+
+def test_on_a_phone_wide_maths_scrolls_by_itself_and_shows_it(visit):
+    page = visit(page_defining(stablemil.negative_bags_needed), 360)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    formulas = page.locator("math[display=block]").all()
+    wide = next(each for each in formulas if each.evaluate("e => e.scrollWidth > e.clientWidth + 40"))
+    shaded = wide.screenshot()
+    wide.evaluate("e => e.style.background = 'none'")
+    assert wide.screenshot() != shaded
