@@ -93,10 +93,8 @@ website:
         contents:
           - experiments/99_reproduce.ipynb
           - experiments/21_cohort_results.ipynb
-          - experiments/22_scenario_results.ipynb
           - experiments/08_results.ipynb
           - experiments/09_robustness.ipynb
-          - experiments/23_your_method.ipynb
           - experiments/14_image_results.ipynb
           - guide/03_speed.ipynb
           - section: How the studies run
@@ -105,21 +103,12 @@ website:
               - experiments/00_demo.ipynb
               - experiments/18_catalogue.ipynb
               - experiments/01_runner.ipynb
-              - experiments/17_records.ipynb
               - experiments/19_cohort_studies.ipynb
-              - experiments/20_cohort_tables.ipynb
-              - experiments/02_ceiling.ipynb
-              - experiments/03_methods.ipynb
-              - experiments/04_sources.ipynb
               - experiments/05_studies.ipynb
-              - experiments/06_published.ipynb
               - experiments/07_tables.ipynb
-              - experiments/10_ablation.ipynb
               - experiments/11_image_studies.ipynb
               - experiments/12_image_tables.ipynb
               - experiments/13_pictures.ipynb
-              - experiments/15_exhibits.ipynb
-              - experiments/16_forecast.ipynb
       - section: Reference
         contents:
           - api.ipynb

@@ -22,7 +22,7 @@ from stablemil.data import (
 )
 from stablemil.data.folder import find_file
 from stablemil.experiments import cohort_studies, read_results, reproduce
-from stablemil.experiments.methods import Fold
+from stablemil.experiments.studies import Fold
 
 
 @pytest.fixture

@@ -103,7 +103,7 @@ def test_the_theory_shows_its_imports(monkeypatch):
     theory = [path for path, sections in sidebar().items() if sections == ["Theory"]]
     assert len(theory) >= 4
     for path in theory:
-        shown = page_of(path).partition("<details class=\"source\" open><summary>Imports")[2]
+        shown = page_of(path).partition('<details class="source" open><summary>Imports')[2]
         assert "import numpy as np" in shown.partition("</details>")[0], path
 
 

@@ -1,4 +1,4 @@
-"""The site's search and layout in a real browser. Ranking needs no Quarto; the rest needs `_docs`."""
+"""The site's search and layout in a real browser. Only the ranking is tested without `_docs`."""
 
 import inspect
 import re
@@ -116,14 +116,18 @@ def test_a_laptop_shows_the_contents_beside_whole_lines_of_code(visit):
     contents, text = (page.locator(part).bounding_box() for part in ("#TOC", "main"))
     assert text["x"] + text["width"] <= contents["x"] <= 1280 - contents["width"]
     assert page.locator("#TOC a").first.is_visible()
-    assert page.eval_on_selector_all("main pre", "all => all.every(e => e.scrollWidth <= e.clientWidth)")
+    assert page.eval_on_selector_all(
+        "main pre", "all => all.every(e => e.scrollWidth <= e.clientWidth)"
+    )
 
 
 def test_on_a_phone_wide_maths_scrolls_by_itself_and_shows_it(visit):
     page = visit(page_defining(stablemil.negative_bags_needed), 360)
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
     formulas = page.locator("math[display=block]").all()
-    wide = next(each for each in formulas if each.evaluate("e => e.scrollWidth > e.clientWidth + 40"))
+    wide = next(
+        each for each in formulas if each.evaluate("e => e.scrollWidth > e.clientWidth + 40")
+    )
     shaded = wide.screenshot()
     wide.evaluate("e => e.style.background = 'none'")
     assert wide.screenshot() != shaded

@@ -9,7 +9,7 @@ import pytest
 from stablemil.experiments import run_trials
 from stablemil.experiments.catalogue import STUDIES
 from stablemil.experiments.image_studies import IMAGE_STUDIES
-from stablemil.experiments.records import read_rows, run_key
+from stablemil.experiments.runner import read_rows, run_key
 
 STORED = Path(__file__).parents[1] / "results/cpu"
 

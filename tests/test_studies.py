@@ -14,11 +14,11 @@ from stablemil.experiments import (
     read_results,
     reproduce,
     robustness,
-    sources,
+    studies,
 )
 from stablemil.experiments.catalogue import STUDIES
 from stablemil.experiments.image_studies import IMAGE_STUDIES
-from stablemil.experiments.methods import ESTIMATORS, WITH_SITES, shift_method, threshold_method
+from stablemil.experiments.studies import ESTIMATORS, WITH_SITES, shift_method, threshold_method
 
 
 def command(*arguments):
@@ -29,7 +29,7 @@ def command(*arguments):
 def no_data(tmp_path, monkeypatch):
     monkeypatch.delenv("STABLEMIL_DATA", raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "empty"))
-    monkeypatch.setattr(sources, "instances", sources.instances.__wrapped__)
+    monkeypatch.setattr(studies, "instances", studies.instances.__wrapped__)
     monkeypatch.setattr("stablemil.data.folder._download", lambda *_: pytest.fail("a download"))
 
 
@@ -136,9 +136,9 @@ def test_an_empty_pool_is_a_result_and_other_errors_are_not():
 
 def test_topics_are_learned_from_posts_that_enter_no_bag(monkeypatch):
     posts, groups = [f"post {number}" for number in range(30)], np.arange(30) // 10
-    monkeypatch.setattr(sources, "load_newsgroups", lambda download: (posts, groups))
-    monkeypatch.setattr(sources, "topic_features", lambda texts, fit_on: (texts, fit_on))
-    (in_bags, fitted_on), classes = sources.instances.__wrapped__("newsgroups", False)
+    monkeypatch.setattr(studies, "load_newsgroups", lambda download: (posts, groups))
+    monkeypatch.setattr(studies, "topic_features", lambda texts, fit_on: (texts, fit_on))
+    (in_bags, fitted_on), classes = studies.instances.__wrapped__("newsgroups", False)
     assert sorted([*in_bags, *fitted_on]) == sorted(posts)
     assert classes.tolist() == [groups[posts.index(post)] for post in in_bags]
 

@@ -7,16 +7,16 @@ __all__ = ['Ceiling', 'Method', 'Outcome', 'ROBUSTNESS_ROWS', 'Trial', 'compare_
            'robustness_task', 'run_trials']
 
 # %% ../../nbs/experiments/index.ipynb #b146409a
+from .catalogue import ROBUSTNESS_ROWS as ROBUSTNESS_ROWS
+from .catalogue import compare_robustness as compare_robustness
 from .catalogue import reproduce as reproduce
-from .ceiling import Ceiling as Ceiling
-from .records import read_results as read_results
 from .robustness import robustness_task as robustness_task
 from .runner import Method as Method
 from .runner import Outcome as Outcome
 from .runner import Trial as Trial
+from .runner import read_results as read_results
 from .runner import run_trials as run_trials
-from .your_method import ROBUSTNESS_ROWS as ROBUSTNESS_ROWS
-from .your_method import compare_robustness as compare_robustness
+from .studies import Ceiling as Ceiling
 
 # %% ../../nbs/experiments/index.ipynb #4eaed8ae
 _all_ = [

@@ -26,7 +26,7 @@ from ..data.colon import load_colon_cancer
 from ..data.folder import MissingDataError
 from ..data.image_bags import coloured_bags, witness_bags
 from .runner import Method, Trial
-from .sources import PROFILES, check_names
+from .studies import PROFILES, check_names
 
 # %% ../../nbs/experiments/11_image_studies.ipynb #56e87775
 CAUSAL, OBJECTIVE, PAPER = "CausalMIL", "CausalMIL (paper's objective)", "CausalMIL (paper)"

@@ -12,10 +12,18 @@ from typing import Any
 
 from ..data.shifts import Sample, Task, background_shift, cause_mix_shift, stain_shift
 from ..deep import AttentionMIL
-from .methods import CEILING, DEFAULT, PAPER, WITH_SITES, shift_method
 from .runner import Method, Trial
-from .sources import SMALL_BAGS, Study, instances
-from .studies import triples
+from stablemil.experiments.studies import (
+    CEILING,
+    DEFAULT,
+    PAPER,
+    SMALL_BAGS,
+    WITH_SITES,
+    Study,
+    instances,
+    shift_method,
+    triples,
+)
 from ..stable.default import StableMIL
 
 # %% ../../nbs/experiments/09_robustness.ipynb #c2711773
