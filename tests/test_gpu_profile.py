@@ -49,7 +49,10 @@ def tiny(tmp_path, monkeypatch):
     size = replace(
         SIZES["gpu"]["images"], n_train=4, methods=[PAPER], cases=[9], epochs=1, n_test=40
     )
-    pool = np.random.default_rng(0).random((200, 1, 28, 28), np.float32), np.where(np.arange(200) % 5, 0, 9)
+    pool = (
+        np.random.default_rng(0).random((200, 1, 28, 28), np.float32),
+        np.where(np.arange(200) % 5, 0, 9),
+    )
     monkeypatch.setitem(SIZES["gpu"], "images", size)
     monkeypatch.setattr(image_studies, "image_pools", lambda *_: ImagePools(pool, pool, False))
     monkeypatch.setattr(pictures, "PICTURES", {})
