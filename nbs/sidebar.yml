@@ -144,14 +144,8 @@ website:
               - evaluation/01_fitting.ipynb
               - evaluation/02_protocols.ipynb
               - evaluation/03_statistics.ipynb
-              - evaluation/04_plots.ipynb
-              - evaluation/05_diagnosis.ipynb
               - evaluation/13_out_of_fold.ipynb
               - evaluation/10_significance.ipynb
-              - evaluation/11_clinical.ipynb
-              - evaluation/14_curves.ipynb
-              - evaluation/12_calls.ipynb
-              - evaluation/15_wording.ipynb
               - evaluation/06_report.ipynb
               - evaluation/07_heatmaps.ipynb
               - evaluation/08_findings.ipynb
@@ -172,7 +166,6 @@ website:
               - core/19_cautions.ipynb
               - core/16_ranges.ipynb
               - core/03_estimator.ipynb
-              - core/04_causeless.ipynb
               - core/05_several_classes.ipynb
               - core/06_segments.ipynb
               - core/07_kernels.ipynb
@@ -180,12 +173,7 @@ website:
               - core/09_survey.ipynb
               - core/10_points.ipynb
               - core/12_values.ipynb
-              - core/14_wrappers.ipynb
-              - core/15_transformer.ipynb
-              - core/17_trees.ipynb
-              - core/18_two_class_methods.ipynb
-              - core/20_steps.ipynb
-              - core/21_recipes.ipynb
+              - core/15_pipelines.ipynb
           - section: Inside the readers
             contents:
               - data/files/00_writing.ipynb

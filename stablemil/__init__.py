@@ -17,12 +17,12 @@ if TYPE_CHECKING:
     from stablemil.core.estimator import BagClassifier as BagClassifier
     from stablemil.core.leaks import LeakWarning as LeakWarning
     from stablemil.core.leaks import SiteWarning as SiteWarning
+    from stablemil.core.pipelines import InstanceTransformer as InstanceTransformer
+    from stablemil.core.pipelines import read_for as read_for
+    from stablemil.core.pipelines import with_tfidf as with_tfidf
     from stablemil.core.ranges import OutlierWarning as OutlierWarning
-    from stablemil.core.recipes import read_for as read_for
-    from stablemil.core.recipes import with_tfidf as with_tfidf
     from stablemil.core.saving import ModelFileError as ModelFileError
     from stablemil.core.saving import save as save
-    from stablemil.core.transformer import InstanceTransformer as InstanceTransformer
     from stablemil.core.validation import CautionWarning as CautionWarning
     from stablemil.core.validation import PositiveClassWarning as PositiveClassWarning
     from stablemil.core.validation import WeakSignalWarning as WeakSignalWarning
@@ -46,10 +46,9 @@ else:
             "core.estimator": ["BagClassifier"],
             "core.leaks": ["LeakWarning", "SiteWarning"],
             "core.ranges": ["OutlierWarning"],
-            "core.recipes": ["read_for", "with_tfidf"],
+            "core.pipelines": ["read_for", "with_tfidf", "InstanceTransformer"],
             "core.saving": ["ModelFileError", "save"],
             "data.files.single_cells": ["write_scores"],
-            "core.transformer": ["InstanceTransformer"],
             "core.validation": ["CautionWarning", "PositiveClassWarning", "WeakSignalWarning"],
             "data.bags": ["Bags"],
             "data.files.exporting": ["write_bags"],

@@ -20,11 +20,9 @@ import stablemil
 from . import baselines, deep
 from .core.estimator import BagClassifier
 from .core.kernels import resolve_device
-from .core.saving import ModelFileError, read_checked, read_header
-from .core.steps import put_together
-from .core.trees import Trees
-from .core.values import Unpacker
-from .core.wrappers import layers
+from .core.pipelines import layers
+from .core.saving import ModelFileError, put_together, read_checked, read_header
+from .core.values import Trees, Unpacker
 from .stable.default import StableMIL
 from .stable.earlier import Pooled
 from .stable.model import Model, Rule

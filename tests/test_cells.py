@@ -14,7 +14,7 @@ from test_cli import run, table
 
 from stablemil import Bags, FileError, SkippedWarning, StableMIL, load, read_bags, write_bags
 from stablemil.baselines import MILES, MeanLogistic
-from stablemil.core.recipes import read_for
+from stablemil.core.pipelines import read_for
 from stablemil.data.files import read_file
 from stablemil.data.files.single_cells import write_scores
 from stablemil.data.folder import find_file

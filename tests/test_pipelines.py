@@ -18,8 +18,7 @@ from test_saving import edit
 
 from stablemil import Bags, InstanceTransformer, ModelFileError, load, read_bags
 from stablemil.baselines import MILES, MeanLogistic
-from stablemil.core.saving import read_header, save
-from stablemil.core.steps import TRANSFORMERS
+from stablemil.core.saving import TRANSFORMERS, read_header, save
 from stablemil.evaluation import fit_for_sensitivity
 
 TEXTS = make.pipelines()["Pipeline-words"][1]

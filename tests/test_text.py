@@ -12,7 +12,7 @@ from test_cli import run, table
 
 from stablemil import FileError, SkippedWarning, load, read_bags, write_bags
 from stablemil.baselines import MILES
-from stablemil.core.recipes import with_tfidf
+from stablemil.core.pipelines import with_tfidf
 from stablemil.data.files.sentences import check_encoder
 from stablemil.evaluation import cross_val_explain
 

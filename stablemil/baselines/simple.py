@@ -20,8 +20,8 @@ from sklearn.preprocessing import StandardScaler
 from ..core.estimator import BagClassifier
 from ..core.kernels import resolve_device
 from ..core.streaming import PIECE_NUMBERS, bag_runs, dense, for_sklearn, pieces
-from ..core.trees import Trees
 from ..core.validation import BagsLike, check_positive
+from ..core.values import Trees
 from ..data.bags import Array, Bags
 
 # %% ../../nbs/baselines/10_simple.ipynb #0b4b4c54

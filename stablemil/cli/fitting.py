@@ -160,7 +160,7 @@ def _about_bags(file: Path, flags: Flags) -> list[tuple[str, Any]]:
         ("Patients", None if bags.patients is None else f"{len(set(bags.patients.tolist())):,}"),
         ("Sites", None if bags.sites is None else tally(bags.sites.tolist())),
     ]
-    from stablemil.evaluation.diagnosis import diagnose
+    from stablemil.evaluation.metrics import diagnose
 
     rows += [("Note", note) for note in reading.notes]
     return rows + [("Warning", text) for text in [*warned, *diagnose(bags, y)]]
@@ -177,7 +177,7 @@ def _positive(bags: Any, y: Any) -> str | None:
 # %% ../../nbs/cli/04_fitting.ipynb #eb26d887
 def _about_model(file: Path) -> list[tuple[str, Any]]:
     from stablemil import load
-    from stablemil.core.wrappers import entrance, steps_and_core
+    from stablemil.core.pipelines import entrance, steps_and_core
 
     whole = load(file)
     first = entrance(whole)
@@ -271,8 +271,8 @@ def fit(
         raise typer.BadParameter(f"{name} does not adapt to test bags", param_hint="--test-bags")
     if test_bags is not None and sensitivity is not None:
         raise typer.BadParameter("it cannot be used with --test-bags", param_hint="--sensitivity")
+    from stablemil.core.pipelines import layers
     from stablemil.core.saving import save
-    from stablemil.core.wrappers import layers
 
     reading = read_labelled(file, flags)
     set_pos_label({name: model}, pos_label, reading.y)
@@ -305,9 +305,9 @@ def prediction_table(model: Any, bags: Any, labels: list[Any] | None) -> Any:
     """One row per bag: its id, its prediction, each class's probability, and what else is known."""
     import pandas as pd
 
+    from stablemil.core.pipelines import as_it_sees
     from stablemil.core.validation import check_bags
-    from stablemil.core.wrappers import as_it_sees
-    from stablemil.evaluation.calls import calls_of
+    from stablemil.evaluation.findings import calls_of
 
     model, seen = as_it_sees(model, bags)
     calls = calls_of(model, check_bags(seen, model))
@@ -448,9 +448,15 @@ def explain(
     import pandas as pd
 
     from stablemil import load
-    from stablemil.core.wrappers import layers
-    from stablemil.evaluation.calls import calls_of, training_caution, unwrapped
-    from stablemil.evaluation.findings import MAX_BAGS, Findings, check_explains
+    from stablemil.core.pipelines import layers
+    from stablemil.evaluation.findings import (
+        MAX_BAGS,
+        Findings,
+        calls_of,
+        check_explains,
+        training_caution,
+        unwrapped,
+    )
 
     model = load(model_file, device=device)
     check_explains(layers(model)[-1])

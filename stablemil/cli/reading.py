@@ -170,7 +170,7 @@ def pooled(reading: Any, flags: Flags) -> Any:
 
 def read(file: Path, flags: Flags, model: Any = None) -> Any:
     """Read a file, for a fitted `model` if there is one, and say what was assumed."""
-    from stablemil.core.wrappers import entrance
+    from stablemil.core.pipelines import entrance
     from stablemil.data.bags import is_plain_text
     from stablemil.images import features_for, holds_images
 
@@ -237,7 +237,7 @@ def _read_for(model: Any, file: Path, options: dict[str, Any]) -> tuple[Any, lis
 # %% ../../nbs/cli/01_reading.ipynb #129258b1
 def _remade(model: Any, file: Path, options: dict[str, Any]) -> tuple[Any, list[str]]:
     """The reading and its warnings, with raw data made into features by the model's recipe."""
-    from stablemil.core.recipes import read_as_before
+    from stablemil.core.pipelines import read_as_before
 
     return read_as_before(model, file, options, lambda chosen: _read_for(model, file, chosen))
 
@@ -376,7 +376,7 @@ def set_pos_label(models: dict[str, Any], given: list[str] | None, y: Any) -> No
 
 def for_bags(model: Any, bags: Any) -> Any:
     """The model, behind a step that learns a vocabulary if the bags are plain text."""
-    from stablemil.core.recipes import with_tfidf
+    from stablemil.core.pipelines import with_tfidf
     from stablemil.data.bags import is_plain_text
 
     return with_tfidf(model) if is_plain_text(bags) else model
@@ -384,7 +384,7 @@ def for_bags(model: Any, bags: Any) -> Any:
 
 def describe_classes(model: Any) -> str:
     """Which classes a fitted model takes to hold a cause."""
-    from stablemil.core.wrappers import causal_labels
+    from stablemil.core.pipelines import causal_labels
 
     causal = causal_labels(model)
     text = f"The model looks for a cause in the bags labelled {' or '.join(map(repr, causal))}"

@@ -26,13 +26,15 @@ from .kernels import own_precision
 from .ranges import fingerprints, usual_range, usual_traits
 from .saving import save
 from stablemil.core.several_classes import (
+    JOINABLE,
     Treatment,
     causal_classes,
     fit_against_rest,
     highest_margins,
     highest_scores,
+    joined_methods,
+    other_arguments,
 )
-from .two_class_methods import JOINABLE, joined_methods, other_arguments
 from stablemil.core.validation import (
     BagsLike,
     CautionWarning,

@@ -14,19 +14,19 @@ import lazy_loader
 if TYPE_CHECKING:
     from stablemil.evaluation.audit import Audit as Audit
     from stablemil.evaluation.audit import audit_model as audit_model
-    from stablemil.evaluation.diagnosis import diagnose as diagnose
     from stablemil.evaluation.heatmaps import plot_heatmap as plot_heatmap
+    from stablemil.evaluation.metrics import diagnose as diagnose
     from stablemil.evaluation.metrics import evaluate_fitted as evaluate_fitted
     from stablemil.evaluation.out_of_fold import OutOfFold as OutOfFold
     from stablemil.evaluation.out_of_fold import cross_val_explain as cross_val_explain
     from stablemil.evaluation.out_of_fold import fit_for_sensitivity as fit_for_sensitivity
-    from stablemil.evaluation.plots import plot_methods as plot_methods
-    from stablemil.evaluation.plots import plot_sites as plot_sites
-    from stablemil.evaluation.plots import plot_sweep as plot_sweep
     from stablemil.evaluation.protocols import cross_validate_bags as cross_validate_bags
     from stablemil.evaluation.protocols import leave_one_site_out as leave_one_site_out
     from stablemil.evaluation.report import write_report as write_report
     from stablemil.evaluation.statistics import paired_tests as paired_tests
+    from stablemil.evaluation.statistics import plot_methods as plot_methods
+    from stablemil.evaluation.statistics import plot_sites as plot_sites
+    from stablemil.evaluation.statistics import plot_sweep as plot_sweep
     from stablemil.evaluation.statistics import summarize as summarize
     from stablemil.evaluation.statistics import win_tie_loss as win_tie_loss
     from stablemil.evaluation.statistics import worst_site as worst_site
@@ -35,13 +35,19 @@ else:
         __name__,
         submod_attrs={
             "audit": ["Audit", "audit_model"],
-            "diagnosis": ["diagnose"],
+            "metrics": ["diagnose", "evaluate_fitted"],
             "heatmaps": ["plot_heatmap"],
-            "metrics": ["evaluate_fitted"],
             "out_of_fold": ["OutOfFold", "cross_val_explain", "fit_for_sensitivity"],
-            "plots": ["plot_methods", "plot_sites", "plot_sweep"],
+            "statistics": [
+                "plot_methods",
+                "plot_sites",
+                "plot_sweep",
+                "paired_tests",
+                "summarize",
+                "win_tie_loss",
+                "worst_site",
+            ],
             "protocols": ["cross_validate_bags", "leave_one_site_out"],
             "report": ["write_report"],
-            "statistics": ["paired_tests", "summarize", "win_tie_loss", "worst_site"],
         },
     )

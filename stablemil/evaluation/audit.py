@@ -31,7 +31,6 @@ from ..data.bags import Bags
 from ..data.stacking import Array
 from .audit_report import audit_verdict, write_audit
 from .black_box import BlackBox, black_box
-from .clinical import metrics_table
 from stablemil.evaluation.concepts import (
     CLEAR_LEAD,
     find_clusters,
@@ -49,6 +48,7 @@ from stablemil.evaluation.interventions import (
     run_edits,
 )
 from .looks import Look, bag_offsets, find_look, site_looks
+from .significance import metrics_table
 from .support import find_witnesses, holders_of, judge
 from ..stable.calibration import auc
 from ..stable.evidence import whereabouts

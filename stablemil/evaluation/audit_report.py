@@ -18,11 +18,10 @@ from ..data.files.request import count
 from ..data.files.writing import atomic
 from ..data.stacking import Array
 from .black_box import BlackBox
-from .findings import Instance
+from .findings import Instance, class_name, telling_features
 from .looks import Look
 from .pictures import thumbnails
 from .template import page_template
-from .wording import class_name, telling_features
 
 # %% ../../nbs/evaluation/26_audit_report.ipynb #1c10aad2
 def audit_verdict(concepts: pd.DataFrame, accuracy: float, forecast: float) -> str:

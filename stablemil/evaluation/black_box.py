@@ -16,9 +16,9 @@ import torch
 from scipy.special import expit, softmax
 from torch import Tensor, nn
 
+from ..core.pipelines import causal_labels, has_steps, layers
 from ..core.streaming import bag_runs, dense
 from ..core.validation import check_bags, check_classes, class_codes, positive_class
-from ..core.wrappers import causal_labels, has_steps, layers
 from ..data.bags import Bags
 from ..data.stacking import Array
 from .findings import already_said

@@ -17,8 +17,8 @@ from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import has_fit_parameter
 
+from ..core.pipelines import is_search, layers
 from ..core.validation import Uncut
-from ..core.wrappers import is_search, layers
 from ..data.bags import Array
 
 # %% ../../nbs/evaluation/01_fitting.ipynb #4aee49f3

@@ -23,8 +23,8 @@ from sklearn.base import clone
 
 from ..core.cautions import find_cautions
 from ..core.estimator import BagClassifier
+from ..core.pipelines import as_it_sees, causal_labels, layers, outline, readable, subset
 from ..core.ranges import OutlierWarning, describe_unfamiliar, unfamiliar
-from ..core.recipes import readable
 from ..core.several_classes import best_rows
 from ..core.streaming import bag_runs
 from stablemil.core.validation import (
@@ -35,21 +35,23 @@ from stablemil.core.validation import (
     class_codes,
     warn_user,
 )
-from ..core.wrappers import as_it_sees, causal_labels, layers, outline, subset
 from ..data.bags import Bags
 from ..data.stacking import Array
-from .calls import Calls, call_bags, description
-from .clinical import check_sensitivity, metrics_table, threshold_for
-from .curves import draw_curves, draw_shares, shares_height
 from stablemil.evaluation.findings import (
     MAX_BAGS,
     PART_INSTANCES,
+    Calls,
     Findings,
     Part,
     already_said,
+    call_bags,
+    describe_cause,
+    description,
     instance_evidence,
+    verdict,
 )
 from .fitting import fit_copy
+from .pictures import draw_curves, draw_shares, shares_height
 from stablemil.evaluation.protocols import (
     Plan,
     Study,
@@ -60,8 +62,13 @@ from stablemil.evaluation.protocols import (
     site_plan,
 )
 from .report import Test, write_page
-from .significance import SIGNIFICANT, p_value
-from .wording import describe_cause, verdict
+from stablemil.evaluation.significance import (
+    SIGNIFICANT,
+    check_sensitivity,
+    metrics_table,
+    p_value,
+    threshold_for,
+)
 from ..stable.evidence import whereabouts
 
 # %% ../../nbs/evaluation/13_out_of_fold.ipynb #4557790c

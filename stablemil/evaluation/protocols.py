@@ -21,6 +21,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils import check_random_state
 from sklearn.utils.parallel import Parallel, delayed
 
+from ..core.pipelines import has_steps, outline, subset
 from stablemil.core.validation import (
     BagsLike,
     CautionWarning,
@@ -29,7 +30,6 @@ from stablemil.core.validation import (
     check_positive,
     check_seed,
 )
-from ..core.wrappers import has_steps, outline, subset
 from ..data.bags import Array
 from .fitting import Split, fit_copy, make_folds, sees_test_features
 from .metrics import evaluate_fitted

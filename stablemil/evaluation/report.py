@@ -17,12 +17,10 @@ from matplotlib.colors import to_hex, to_rgb
 from numpy.typing import ArrayLike
 
 import stablemil
+from ..core.pipelines import layers
 from ..core.validation import BagsLike, check_positive
-from ..core.wrappers import layers
 from ..data.bags import Array
 from ..data.files.writing import atomic
-from .calls import Calls, calls_of, training_caution, unwrapped
-from .curves import draw_curves, draw_shares, shares_height
 from stablemil.evaluation.findings import (
     AGAINST,
     ALONG,
@@ -32,25 +30,34 @@ from stablemil.evaluation.findings import (
     MAX_BAGS,
     MORE,
     SENTENCE,
+    Calls,
     Closeup,
     Concept,
     Findings,
     Instance,
+    calls_of,
     check_explains,
+    class_name,
+    describe_cause,
     explain_in_parts,
+    features_of,
+    training_caution,
+    unwrapped,
 )
 from .heatmaps import HEAT
 from stablemil.evaluation.pictures import (
+    draw_curves,
+    draw_shares,
     heat_picture,
     heat_range,
     indexed_picture,
     plot_picture,
+    shares_height,
     thumbnails,
     tile_pictures,
     tissue_picture,
 )
 from .template import COLOURS, page_template
-from .wording import class_name, describe_cause, features_of
 
 # %% ../../nbs/evaluation/06_report.ipynb #6f29e1c9
 def _curves_plot(calls: Calls, labels: Array) -> str:

@@ -17,10 +17,15 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from ..core.kernels import blocks
+from stablemil.core.pipelines import (
+    InstanceTransformer,
+    Listed,
+    causal_labels,
+    outline,
+    steps_and_core,
+)
 from ..core.several_classes import Treatment
-from ..core.transformer import InstanceTransformer
 from ..core.validation import BagsLike, check_bags, check_choice
-from ..core.wrappers import Listed, causal_labels, outline, steps_and_core
 from ..data.bags import Array, Bags
 
 # %% ../../nbs/stable/00_effects.ipynb #50560435

@@ -12,9 +12,8 @@ import numpy as np
 from sklearn.pipeline import make_pipeline
 
 from stablemil import Bags, InstanceTransformer, instance_effects
-from stablemil.core.recipes import with_tfidf
-from stablemil.core.saving import save
-from stablemil.core.steps import TRANSFORMERS
+from stablemil.core.pipelines import with_tfidf
+from stablemil.core.saving import TRANSFORMERS, save
 from stablemil.loading import CLASSES
 
 FOLDER = Path(__file__).parent
