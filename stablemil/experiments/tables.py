@@ -124,8 +124,8 @@ def provenance(runs: pd.DataFrame) -> str:
         f"{len(runs):,} runs in {runs['cpu_seconds'].sum() / 60:.1f} core-minutes.\n{notes}"
     ).strip()
 
-# %% ../../nbs/experiments/07_tables.ipynb #5de9a46c
-_ORDER = [*(name for name in ESTIMATORS if name != CEILING), WITH_SITES, CEILING]
+# %% ../../nbs/experiments/07_tables.ipynb #20ad5626
+_ORDER = ["AttentionMIL", *(name for name in ESTIMATORS if name != CEILING), WITH_SITES, CEILING]
 
 
 def by_method(table: pd.DataFrame) -> pd.DataFrame:
