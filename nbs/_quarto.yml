@@ -18,8 +18,8 @@ website:
     left:
       - { text: Install, href: guide/00_installation.ipynb }
       - { text: Tutorials, href: tutorials/01_first_steps.ipynb }
-      - { text: Methods, href: guide/01_choosing.ipynb }
-      - { text: Results, href: experiments/99_reproduce.ipynb }
+      - { text: Guide, href: guide/05_evidence.ipynb }
+      - { text: Results, href: experiments/21_cohort_results.ipynb }
       - { text: Reference, href: api.ipynb }
 
 filters: [readme_links.lua, maths.lua]

@@ -76,7 +76,10 @@ const siteSearch = (() => {
     const scored = [...tallies].map(([entry, [sum, count]]) => {
       let score = sum * entry.weight * (count / asked.length) ** 2;
       if (entry.api && typed.includes(entry.section.toLowerCase())) {
-        score *= typed.length === 1 ? WHOLE_NAME : API_NAME;
+        // A name such as `load` or `Audit` is a plain word too, unless it is all that was typed.
+        const isCoined = /.[A-Z_]/.test(entry.section);
+        if (query.trim() === entry.section || (isCoined && typed.length === 1)) score *= WHOLE_NAME;
+        else if (isCoined) score *= API_NAME;
       }
       return { entry, score };
     });

@@ -1,4 +1,5 @@
 # The reading order. tests/test_site.py fails if a notebook is not here.
+# tools/ goes by the names of the top sections, for the search and for unfolding imports.
 website:
   sidebar:
     style: floating
@@ -30,12 +31,52 @@ website:
           - stable/00_effects.ipynb
           - stable/02_hoeffding.ipynb
           - stable/04_identifiability.ipynb
-          - deep/11_identifiability.ipynb
-      - section: Methods
-        contents:
-          - stable/29_default.ipynb
           - stable/26_algorithm.ipynb
-          - section: Steps of the default
+          - stable/03_paper.ipynb
+          - deep/11_identifiability.ipynb
+      - section: Results
+        contents:
+          - experiments/21_cohort_results.ipynb
+          - experiments/09_robustness.ipynb
+          - experiments/08_results.ipynb
+          - experiments/14_image_results.ipynb
+          - guide/03_speed.ipynb
+          - experiments/99_reproduce.ipynb
+      - section: Reference
+        contents:
+          - api.ipynb
+          - cli/index.ipynb
+          - stable/29_default.ipynb
+          - section: Baselines
+            contents:
+              - baselines/index.ipynb
+              - baselines/10_simple.ipynb
+              - baselines/01_mifv.ipynb
+              - baselines/03_miles.ipynb
+              - baselines/04_misvm.ipynb
+              - baselines/05_migraph.ipynb
+              - baselines/06_density_ratio.ipynb
+              - baselines/08_mics.ipynb
+              - baselines/09_miki.ipynb
+          - section: Deep models
+            contents:
+              - deep/index.ipynb
+              - deep/09_causalmil.ipynb
+              - deep/06_max_pooling.ipynb
+              - deep/07_attention.ipynb
+              - deep/08_kernel_attention.ipynb
+              - deep/10_mivae.ipynb
+              - deep/12_supervised.ipynb
+          - evaluation/index.ipynb
+          - images/index.ipynb
+          - data/index.ipynb
+          - data/03_folder.ipynb
+          - core/11_saving.ipynb
+          - core/13_parallel.ipynb
+      - section: Source
+        contents:
+          - guide/04_contributing.ipynb
+          - section: The default method
             contents:
               - stable/05_settings.ipynb
               - stable/06_projection.ipynb
@@ -60,28 +101,7 @@ website:
               - stable/25_large.ipynb
               - stable/27_evidence.ipynb
               - stable/28_earlier.ipynb
-          - stable/03_paper.ipynb
-          - section: Baselines
-            contents:
-              - baselines/index.ipynb
-              - baselines/10_simple.ipynb
-              - baselines/01_mifv.ipynb
-              - baselines/03_miles.ipynb
-              - baselines/04_misvm.ipynb
-              - baselines/05_migraph.ipynb
-              - baselines/06_density_ratio.ipynb
-              - baselines/08_mics.ipynb
-              - baselines/09_miki.ipynb
-          - section: Deep models
-            contents:
-              - deep/index.ipynb
-              - deep/09_causalmil.ipynb
-              - deep/06_max_pooling.ipynb
-              - deep/07_attention.ipynb
-              - deep/08_kernel_attention.ipynb
-              - deep/10_mivae.ipynb
-              - deep/12_supervised.ipynb
-          - section: Parts of the deep models
+          - section: The deep models
             contents:
               - deep/00_networks.ipynb
               - deep/01_published_networks.ipynb
@@ -89,15 +109,7 @@ website:
               - deep/03_batches.ipynb
               - deep/04_training.ipynb
               - deep/05_estimator.ipynb
-      - section: Results
-        contents:
-          - experiments/99_reproduce.ipynb
-          - experiments/21_cohort_results.ipynb
-          - experiments/08_results.ipynb
-          - experiments/09_robustness.ipynb
-          - experiments/14_image_results.ipynb
-          - guide/03_speed.ipynb
-          - section: How the studies run
+          - section: The studies
             contents:
               - experiments/index.ipynb
               - experiments/00_demo.ipynb
@@ -109,22 +121,11 @@ website:
               - experiments/11_image_studies.ipynb
               - experiments/12_image_tables.ipynb
               - experiments/13_pictures.ipynb
-      - section: Reference
-        contents:
-          - api.ipynb
-          - cli/index.ipynb
-          - images/index.ipynb
-          - core/11_saving.ipynb
-          - loading.ipynb
-          - moved.ipynb
-          - core/13_parallel.ipynb
-          - section: Data
+          - section: Data and images
             contents:
-              - data/index.ipynb
               - data/00_bags.ipynb
               - data/01_stacking.ipynb
               - data/02_shifts.ipynb
-              - data/03_folder.ipynb
               - data/04_benchmarks.ipynb
               - data/08_slides.ipynb
               - data/09_slide_files.ipynb
@@ -137,9 +138,8 @@ website:
               - images/04_encoders.ipynb
               - images/06_embedding.ipynb
               - images/07_new_images.ipynb
-          - section: Evaluation
+          - section: Evaluation and audits
             contents:
-              - evaluation/index.ipynb
               - evaluation/00_metrics.ipynb
               - evaluation/01_fitting.ipynb
               - evaluation/02_protocols.ipynb
@@ -158,7 +158,7 @@ website:
               - evaluation/23_interventions.ipynb
               - evaluation/24_support.ipynb
               - evaluation/26_audit_report.ipynb
-          - section: Inside the estimators
+          - section: The estimators' core
             contents:
               - core/00_validation.ipynb
               - core/01_streaming.ipynb
@@ -174,7 +174,9 @@ website:
               - core/10_points.ipynb
               - core/12_values.ipynb
               - core/15_pipelines.ipynb
-          - section: Inside the readers
+              - loading.ipynb
+              - moved.ipynb
+          - section: The readers
             contents:
               - data/files/00_writing.ipynb
               - data/files/01_request.ipynb
@@ -188,10 +190,9 @@ website:
               - data/files/19_exporting.ipynb
               - data/files/20_single_cells.ipynb
               - data/files/22_sentences.ipynb
-          - section: Inside the commands
+          - section: The commands
             contents:
               - cli/00_console.ipynb
               - cli/01_reading.ipynb
               - cli/04_fitting.ipynb
               - cli/05_comparing.ipynb
-          - guide/04_contributing.ipynb
