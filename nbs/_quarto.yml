@@ -22,7 +22,7 @@ website:
       - { text: Results, href: experiments/21_cohort_results.ipynb }
       - { text: Reference, href: api.ipynb }
 
-filters: [readme_links.lua, maths.lua]
+filters: [readme_links.lua, maths.lua, alt_text.lua]
 
 format:
   html:

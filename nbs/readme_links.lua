@@ -5,11 +5,3 @@ function Link(link)
   end
   return link
 end
-
--- GitHub reads an image's `alt`, and Quarto would leave it in an attribute of its own.
-function Image(image)
-  if quarto.doc.is_format("markdown") and image.attributes["fig-alt"] then
-    image.attributes["alt"], image.attributes["fig-alt"] = image.attributes["fig-alt"], nil
-  end
-  return image
-end

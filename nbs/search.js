@@ -11,8 +11,9 @@ const siteSearch = (() => {
     directory: "folder", wsi: "slide", limitation: "limit", license: "licence", cli: "command",
     persist: "save", pickle: "save", quickstart: "first", multiclass: "classes",
   };
-  const [HEADING, TITLE, ABOUT, API_NAME, WHOLE_NAME, UNFINISHED] = [1.5, 1, 0.7, 2, 3, 0.6];
-  const [SATURATION, USUAL_LENGTH, PER_PAGE, SNIPPET] = [1.5, 120, 3, 220];
+  // What a match is worth in each field, as a factor for a public name, and if it is a guess.
+  const [HEADING, TITLE, ABOUT, API_NAME, WHOLE_NAME, GUESSED] = [1.5, 1, 0.7, 3, 5, 0.6];
+  const [SATURATION, USUAL_LENGTH, RARE, LONG, PER_PAGE, SNIPPET] = [1.5, 120, 3, 5, 3, 220];
 
   const stem = (word) =>
     (Object.hasOwn(SYNONYMS, word.replace(/s$/, "")) ? SYNONYMS[word.replace(/s$/, "")] : word)
@@ -48,13 +49,25 @@ const siteSearch = (() => {
     return { postings, size: entries.length };
   }
 
-  // The last word may be unfinished, so it also matches longer ones.
+  // Whether one letter added, dropped or changed, or two swapped, turns the one into the other.
+  function isSlip(first, second) {
+    let same = 0;
+    while (same < first.length && first[same] === second[same]) same++;
+    const [a, b] = [first.slice(same), second.slice(same)];
+    const swapped = a.length > 1 && a[1] + a[0] + a.slice(2) === b;
+    return swapped || a.slice(1) === b.slice(1) || a.slice(1) === b || a === b.slice(1);
+  }
+
+  // A rare last word may be unfinished, and a long word that no page has may be misspelt.
   function matches(index, word, isLast) {
-    const found = new Map(index.postings.get(stem(word)));
-    for (const [term, holders] of isLast && found.size < 3 ? index.postings : []) {
-      if (term.startsWith(word) || term.startsWith(stem(word))) {
+    const own = stem(word);
+    const found = new Map(index.postings.get(own));
+    const mayGoOn = isLast && found.size < RARE;
+    const maySlip = !found.size && own.length >= LONG;
+    for (const [term, holders] of mayGoOn || maySlip ? index.postings : []) {
+      if ((mayGoOn && term.startsWith(own)) || (maySlip && isSlip(own, term))) {
         holders.forEach((strength, entry) =>
-          found.set(entry, Math.max(found.get(entry) ?? 0, UNFINISHED * strength)),
+          found.set(entry, Math.max(found.get(entry) ?? 0, GUESSED * strength)),
         );
       }
     }
@@ -113,23 +126,15 @@ const siteSearch = (() => {
   return { prepare, rank, snippet };
 })();
 
-// Quarto's box calls these two functions of its own. It keeps the queries that match no word here,
-// since it forgives misspellings.
-if (window.fuseSearch) {
-  const { fuseSearch, readSearchData } = window;
+// Quarto's box calls these two functions of its own.
+if (window.fuseSearch && location.protocol !== "file:") {
   let index;
-  window.readSearchData = async () => {
-    if (location.protocol === "file:") return readSearchData(); // which explains that it cannot
-    index ??= fetch(offsetURL("search.json")).then((reply) => reply.json()).then(siteSearch.prepare);
-    return index;
-  };
-  window.fuseSearch = async (query, prepared, options) => {
-    const found = siteSearch.rank(prepared, query).slice(0, options.limit);
-    if (!found.length) return fuseSearch(query, await readSearchData(), options);
-    return found.map((entry) => ({
+  window.readSearchData = () =>
+    (index ??= fetch(offsetURL("search.json")).then((reply) => reply.json()).then(siteSearch.prepare));
+  window.fuseSearch = (query, prepared, options) =>
+    siteSearch.rank(prepared, query).slice(0, options.limit).map((entry) => ({
       ...entry,
       href: entry.href.replace(".html", `.html?q=${encodeURIComponent(query)}`),
       text: siteSearch.snippet(entry.text, query),
     }));
-  };
 }

@@ -76,7 +76,7 @@ website:
       - section: Source
         contents:
           - guide/04_contributing.ipynb
-          - section: The default method
+          - section: Steps of the default
             contents:
               - stable/05_settings.ipynb
               - stable/06_projection.ipynb

@@ -78,7 +78,8 @@ def find_faults(site, is_partial=False):
     for entry in json.loads(index.read_text(encoding="utf-8")) if index.exists() else ():
         name, _, anchor = entry["href"].partition("#")
         page = pages.get(site / name)
-        if anchor not in {"", *page.ids} if page else not is_partial:
+        is_rendered = page is not None and any(page.ids)  # a redirect has no ids
+        if anchor not in {"", *page.ids} if is_rendered else not is_partial:
             faults.append(f"search.json: leads nowhere: {entry['href']}")
     for path in site.rglob("*.css"):
         for address in REMOTE_STYLE.findall(path.read_text(encoding="utf-8")):

@@ -10,6 +10,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,16 @@ from nbdev.config import nbpath2html
 from page_maker import NBS, _entry, _pasted, _public, _without_directives, sidebar
 
 # How much a match counts in each section of the sidebar. A reader wants the manual first.
-WEIGHTS = {"Start": 1.4, "Tutorials": 1.4, "Guide": 1.4, "Theory": 1.2, "Source": 0.7}
-PRIVATE_NAME = 0.5  # for a definition that the API page does not list
+WEIGHTS = {
+    "Start": 1.4,
+    "Tutorials": 1.4,
+    "Guide": 1.4,
+    "Theory": 1.2,
+    "Results": 1.1,
+    "Source": 0.7,
+}
+# Definitions count less, as search.js lifts one that a query names.
+PUBLIC_NAME, OTHER_NAME = 0.7, 0.35
 _MARKDOWN = MarkdownIt().enable("table")
 
 
@@ -85,10 +94,11 @@ def _entries(path: Path, crumbs: list[str], api: str) -> Iterator[dict[str, Any]
         if re.match(r"#\| *export", source):
             for node in _public(ast.parse(_without_directives(source)).body):
                 is_listed = f"{path.name}#api-{node.name})" in api
-                own = 1 if is_listed else weight * PRIVATE_NAME
+                own = PUBLIC_NAME if is_listed else OTHER_NAME
                 yield entry(f"api-{node.name}", node.name, _entry(node), own) | {"api": is_listed}
 
 
+@cache
 def search_index() -> list[dict[str, Any]]:
     """An entry for each page, section and definition, in the form of Quarto's `search.json`."""
     api = (NBS / "api.ipynb").read_text(encoding="utf-8")
