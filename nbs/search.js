@@ -9,7 +9,8 @@ const siteSearch = (() => {
   const SYNONYMS = {
     argument: "parameter", hyperparameter: "parameter", param: "parameter", setup: "install",
     directory: "folder", wsi: "slide", limitation: "limit", license: "licence", cli: "command",
-    persist: "save", pickle: "save", quickstart: "first", multiclass: "classes",
+    persist: "save", pickle: "save", quickstart: "first", multiclass: "classes", multiple: "several",
+    heatmap: "heat",
   };
   // What a match is worth in each field, as a factor for a public name, and if it is a guess.
   const [HEADING, TITLE, ABOUT, API_NAME, WHOLE_NAME, GUESSED] = [1.5, 1, 0.7, 3, 5, 0.6];
@@ -36,7 +37,7 @@ const siteSearch = (() => {
       strengths.forEach((count, term) => strengths.set(term, count / (count + damping)));
       const fields = entry.section
         ? [[entry.section, HEADING], [entry.title, TITLE / 2]]
-        : [[entry.title, HEADING + TITLE], [entry.about, ABOUT]];
+        : [[entry.title, HEADING + TITLE], [entry.about, ABOUT], [entry.crumbs[0], ABOUT]];
       for (const [text, strength] of fields) {
         const terms = new Set(stems(text));
         terms.forEach((term) => add(term, strength / terms.size ** 0.3));
@@ -46,7 +47,8 @@ const siteSearch = (() => {
         postings.get(term).set(entry, strength);
       });
     });
-    return { postings, size: entries.length };
+    const everything = entries.map((entry) => `${entry.title} ${entry.section} ${entry.text}`);
+    return { postings, vocabulary: new Set(words(everything.join(" "))), size: entries.length };
   }
 
   // Whether one letter added, dropped or changed, or two swapped, turns the one into the other.
@@ -60,13 +62,12 @@ const siteSearch = (() => {
 
   // A rare last word may be unfinished, and a long word that no page has may be misspelt.
   function matches(index, word, isLast) {
-    const own = stem(word);
-    const found = new Map(index.postings.get(own));
+    const found = new Map(index.postings.get(stem(word)));
     const mayGoOn = isLast && found.size < RARE;
-    const maySlip = !found.size && own.length >= LONG;
-    for (const [term, holders] of mayGoOn || maySlip ? index.postings : []) {
-      if ((mayGoOn && term.startsWith(own)) || (maySlip && isSlip(own, term))) {
-        holders.forEach((strength, entry) =>
+    const maySlip = !found.size && word.length >= LONG;
+    for (const known of mayGoOn || maySlip ? index.vocabulary : []) {
+      if ((mayGoOn && known.startsWith(word)) || (maySlip && isSlip(word, known))) {
+        index.postings.get(stem(known))?.forEach((strength, entry) =>
           found.set(entry, Math.max(found.get(entry) ?? 0, GUESSED * strength)),
         );
       }

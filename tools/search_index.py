@@ -89,7 +89,10 @@ def _entries(path: Path, crumbs: list[str], api: str) -> Iterator[dict[str, Any]
     seen: Counter[str] = Counter()
     for heading, text in sections:
         name = _plain("## " + re.sub(r"\{.*\}$", "", heading))
-        yield entry(_anchor(heading, seen), name, text, weight)
+        anchor = _anchor(heading, seen)
+        terms = re.findall(r"^\| (\*\*.*?) \| (.*) \|$", text, re.M) if title == "Glossary" else []
+        for term, meaning in terms or [(name, text)]:
+            yield entry(anchor, _plain(term) if terms else name, meaning, weight)
     for source in ("".join(cell["source"]) for cell in cells):
         if re.match(r"#\| *export", source):
             for node in _public(ast.parse(_without_directives(source)).body):
