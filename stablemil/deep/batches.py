@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..core.segments import Segments
 from ..data.bags import Array, Bags
+from .sites import Strata
 
 # %% ../../nbs/deep/03_batches.ipynb #7ff78624
 @dataclass(frozen=True)
@@ -24,8 +25,12 @@ class Batch:
     bags: Segments
     y: Tensor  # per bag: 1.0 if it is positive
     rows: Array  # per instance: its row in the training bags
-    prior: float = 0.0  # the log-odds that a training instance is from a positive bag
+    prior: float | Tensor = 0.0  # the log-odds of a positive bag, for any instance or for each
     mean_size: float = 1.0  # of the training bags, before any instance is left out
+    strata: Tensor | None = None  # per instance
+    offsets: float | Tensor = 0.0  # per bag: what its strata add to its logit
+    is_mixed: bool = False  # whether a bag holds several strata
+    done: float = 1.0  # the share of training that has passed
 
 # %% ../../nbs/deep/03_batches.ipynb #5effe853
 def worth_training(scores: Array, bags: Bags, in_negative: Array, rng: Generator) -> Array:
@@ -58,6 +63,7 @@ class Feed:
     - `prepare`: turns instances into the network's input.
     - `skip`: whether to remember scores, and leave out instances with low ones.
     - `limit`: the most instances of one bag in a step.
+    - `strata`: those that the sites call for, if any.
     """
 
     def __init__(
@@ -68,9 +74,10 @@ class Feed:
         batch_size: int,
         skip: bool = False,
         limit: int = 2**31,
+        strata: Strata | None = None,
     ) -> None:
         self.bags, self.positive, self.prepare = bags, positive, prepare
-        self.batch_size, self.skip = batch_size, skip
+        self.batch_size, self.skip, self.strata = batch_size, skip, strata
         self.limit = min(limit, row_budget(bags))
         self.in_negative = ~positive[bags.owners]
         self.prior = float(np.log(1 / self.in_negative.mean() - 1))
@@ -96,10 +103,25 @@ class Feed:
 
     def load(self, plan: dict[int, Array], rng: Generator) -> Batch:
         rows = np.concatenate(list(plan.values()))
-        x = self.prepare(self.bags.take(rows), rng)
+        return self.labelled(self.prepare(self.bags.take(rows), rng), plan, rows)
+
+    def whole(self, x: Tensor) -> Batch:
+        """All the bags as one batch, given something for each of their instances."""
+        rows = np.arange(self.bags.n_instances)
+        return self.labelled(x, dict(enumerate(self.bags.split(rows))), rows)
+
+    def labelled(self, x: Tensor, plan: dict[int, Array], rows: Array) -> Batch:
         segments = Segments([len(own) for own in plan.values()], x.device)
         y = torch.from_numpy(self.positive[list(plan)]).to(x)
-        return Batch(x, segments, y, rows, self.prior, self.bags.n_instances / len(self.bags))
+        mean_size = self.bags.n_instances / len(self.bags)
+        if self.strata is None:
+            return Batch(x, segments, y, rows, self.prior, mean_size)
+        own = self.strata.of_instance[rows]
+        priors = x.new_tensor(self.strata.priors[own])
+        offsets = x.new_tensor(self.strata.offsets[list(plan)])
+        strata = torch.from_numpy(own).to(x.device, torch.long)
+        is_mixed = not self.strata.is_shared
+        return Batch(x, segments, y, rows, priors, mean_size, strata, offsets, is_mixed)
 
     def remember(self, batch: Batch, scores: Tensor) -> None:
         if self.skip:

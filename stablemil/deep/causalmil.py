@@ -121,6 +121,7 @@ _PAPER: dict[str, Any] = {
     "sampled_kl": True,
     "reconstruction_weight": 1.0,
     "vote_weight": 0.0,
+    "use_sites": False,
     "epochs": 200,
     "batch_size": 32,
     "learning_rate": 1e-3,
@@ -140,7 +141,6 @@ class CausalMIL(MaxPooledClassifier):
     - `prior`: given the bag, a Gaussian per "coordinate", one "scalar" for all, or "standard".
     - `decode`: reconstruct each bag's "selected" instance, or "all".
     - `reconstruction_weight`, `kl_weight`, `classifier_weight`: ρ, β and α in the loss.
-    - `vote_weight`: the weight of each instance's vote. "auto" grows with the training set.
     - `sampled_kl`: estimate the instance's divergence from one sample, not in closed form.
     - `screen`: whether an epoch skips most instances that scored low in the last.
     """
@@ -152,6 +152,7 @@ class CausalMIL(MaxPooledClassifier):
     kl_weight: float = 1.0
     classifier_weight: float = 1000.0
     vote_weight: float | Literal["auto"] = "auto"
+    use_sites: bool = True
     sampled_kl: bool = False
 
     if TYPE_CHECKING:  # or it would become a parameter
@@ -167,7 +168,7 @@ class CausalMIL(MaxPooledClassifier):
         return cls(**_PAPER | parameters)
 
     def _skips(self) -> bool:
-        return self.screen and self.decode == "selected"
+        return super()._skips() and self.decode == "selected"
 
     def _network(self) -> BagNetwork:
         check_positive(latent_size=self.latent_size, whole=True)

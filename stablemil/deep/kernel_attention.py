@@ -67,8 +67,8 @@ class KernelAttentionNetwork(AttentionNetwork):
     def describe(self, x: Tensor) -> Tensor:
         return self.encoder(x)
 
-    def attend(self, described: Tensor, bags: Segments) -> tuple[Tensor, Tensor]:
-        return super().attend(self.head(self.mix(described, bags)), bags)
+    def logits(self, described: Tensor, bags: Segments) -> tuple[Tensor, Tensor]:
+        return super().logits(self.head(self.mix(described, bags)), bags)
 
 # %% ../../nbs/deep/08_kernel_attention.ipynb #728794b7
 @with_shared_settings

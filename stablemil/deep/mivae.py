@@ -17,9 +17,9 @@ from ..data.bags import Array
 from .batches import Batch
 from .causalmil import STANDARD, Gaussian, GaussianLayer
 from .estimator import DeepClassifier, check_weights, with_shared_settings
-from .max_pooling import logit_layer
+from .max_pooling import logit_layer, training_margins
 from .networks import Encoder
-from .training import BagNetwork, Losses, cross_entropy
+from .training import BagNetwork, Losses
 
 # %% ../../nbs/deep/10_mivae.ipynb #5c3dde6a
 def shared_posterior(proposals: Gaussian, bags: Segments) -> Gaussian:
@@ -53,11 +53,12 @@ class MIVAENetwork(BagNetwork):
         z, u = self.posteriors(self.encoder(batch.x), batch.bags)
         both = torch.cat([z.sample(), u.sample()[batch.bags.owners]], dim=1)
         logits = self.classifier(both)[:, 0]
-        fit = cross_entropy(batch.bags.max(logits), batch.y)
+        margins = training_margins(logits, batch, self.vote_weight > 0)
+        losses = self.label_losses(margins, logits, batch)
         error = (self.decoder(both) - batch.x).square().mean()
         kl = z.kl(STANDARD).mean() + u.kl(self.label_prior.gaussian(batch.y[:, None])).mean()
-        total = error + kl + self.weight * fit
-        return {"loss": total, "classifier": fit, "reconstruction": error, "kl": kl}, logits
+        total = error + kl + self.weight * losses["loss"]
+        return losses | {"loss": total, "reconstruction": error, "kl": kl}, logits
 
 # %% ../../nbs/deep/10_mivae.ipynb #c8553d18
 @with_shared_settings
@@ -71,6 +72,8 @@ class MIVAE(DeepClassifier):
 
     latent_size: int = 64
     classifier_weight: float = 10_000.0
+
+    _has_effects = True
 
     def _network(self) -> BagNetwork:
         check_positive(latent_size=self.latent_size, whole=True)

@@ -48,13 +48,18 @@ class SupervisedNet(DeepClassifier):
 
     _can_be_saved = False
 
-    def fit(self, bags: BagsLike, y: ArrayLike, instance_labels: Sequence[ArrayLike] = ()) -> Self:
+    def fit(  # type: ignore[override]
+        self, bags: BagsLike, y: ArrayLike, instance_labels: Sequence[ArrayLike] = ()
+    ) -> Self:
         """Learn from bags, their labels, and for each bag an array that is true at its causes."""
         check_choice("screen", self.screen, (True, False))
+        if self.vote_weight or self.use_sites:
+            raise ValueError("SupervisedNet learns from instance labels, with no votes or sites.")
         return self._fit_classes(bags, y, instance_labels=instance_labels)
 
-    def _fit(self, bags: Bags, positive: Array, *_: Array, instance_labels: Any = ()) -> None:
-        self._is_witness = np.concatenate(check_instance_labels(instance_labels, bags)).astype(bool)
+    def _fit(self, bags: Bags, positive: Array, *_: Array, **known: Any) -> None:
+        labels = check_instance_labels(known["instance_labels"], bags)
+        self._is_witness = np.concatenate(labels).astype(bool)
         super()._fit(bags, positive, self._is_witness)
 
     def _skips(self) -> bool:
