@@ -62,11 +62,9 @@ website:
             contents:
               - deep/index.ipynb
               - deep/09_causalmil.ipynb
+              - deep/02_sites.ipynb
               - deep/06_max_pooling.ipynb
               - deep/07_attention.ipynb
-              - deep/08_kernel_attention.ipynb
-              - deep/10_mivae.ipynb
-              - deep/12_supervised.ipynb
           - evaluation/index.ipynb
           - images/index.ipynb
           - data/index.ipynb
@@ -104,8 +102,6 @@ website:
           - section: The deep models
             contents:
               - deep/00_networks.ipynb
-              - deep/01_published_networks.ipynb
-              - deep/02_augmentation.ipynb
               - deep/03_batches.ipynb
               - deep/04_training.ipynb
               - deep/05_estimator.ipynb

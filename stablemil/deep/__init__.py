@@ -7,11 +7,11 @@ __all__ = ['AttentionMIL', 'CausalMIL', 'DivergenceError', 'KernelAttentionMIL',
 
 # %% ../../nbs/deep/index.ipynb #9a96c468
 from .attention import AttentionMIL as AttentionMIL
+from .attention import KernelAttentionMIL as KernelAttentionMIL
+from .causalmil import MIVAE as MIVAE
 from .causalmil import CausalMIL as CausalMIL
 from .identifiability import prior_rank as prior_rank
-from .kernel_attention import KernelAttentionMIL as KernelAttentionMIL
 from .max_pooling import MiNet as MiNet
-from .mivae import MIVAE as MIVAE
 from .training import DivergenceError as DivergenceError
 
 # %% ../../nbs/deep/index.ipynb #a041bc85

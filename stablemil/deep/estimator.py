@@ -46,27 +46,27 @@ from stablemil.core.validation import (
     warn_user,
 )
 from ..data.bags import Array, Bags
-from .augmentation import Augment, augmented, resolve_augment
-from .batches import Feed, row_budget
+from .batches import Augment, Feed, augmented, resolve_augment, row_budget
 from stablemil.deep.networks import (
+    PUBLISHED,
     Encoder,
+    Published,
     Shape,
     default_decoder,
     default_encoder,
     gains_from_bfloat16,
     network_shape,
 )
-from .published_networks import PUBLISHED, Published
 from .sites import Strata, find_cuts, fit_strata, guessing_loss, looker, strata_of
 from .training import BagNetwork, Schedule, Votes, history_table, seed_torch, train
 
 # %% ../../nbs/deep/05_estimator.ipynb #3365d442
 _SHARED_SETTINGS = """\
-- `encoder`: "auto", a [published one](01_published_networks.ipynb) by name, or a torch module
+- `encoder`: "auto", a [published one](00_networks.ipynb) by name, or a torch module
   from a batch of instances to their features. The module is copied, and the copy is trained.
 - `vote_weight`: the weight of each instance's vote. "auto" grows with the training set.
 - `use_sites`: whether to set aside a look whose link with the label differs between sites.
-- `epochs`: passes over the training bags. Where a look is set aside, the most that are tried.
+- `epochs`: passes over the training bags; where a look is set aside, the most to try.
 - `batch_size`: bags per step. "auto" is 16, or as few as 4 if bags are large.
 - `learning_rate`, `weight_decay`: of AdamW.
 - `anneal`: whether the rate rises and falls, or stays as it is.
@@ -502,7 +502,9 @@ class DeepClassifier(BagClassifier):
         return super()._saved_state() | plain
 
     def _restore(self, state: dict[str, Any]) -> None:
-        super()._restore({"vote_weight_": 0.0, "strata_": np.ones(1)} | state)  # as in older files
+        super()._restore(state)
+        vars(self).setdefault("vote_weight_", 0.0)  # older files lack these
+        vars(self).setdefault("strata_", np.ones(1))
         self.history_ = history_table(state["history_"])
         weights = {name: torch.tensor(array) for name, array in state["network_"].items()}
         with torch.random.fork_rng([]), own_precision():

@@ -16,10 +16,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
-from .image_studies import EVERY
+from .image_studies import EVERY, SITED, UNSITED
 
 # %% ../../nbs/experiments/12_image_tables.ipynb #9a801b69
-_ORDER = [name + scoring for name in EVERY for scoring in ("", " (weights)")]
+_ORDER = [
+    name + scoring
+    for name in (*EVERY[:-2], UNSITED, *SITED.values(), *EVERY[-2:])
+    for scoring in ("", " (weights)")
+]
 
 
 def by_scoring(runs: pd.DataFrame) -> pd.DataFrame:
