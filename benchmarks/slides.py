@@ -1,8 +1,9 @@
-"""`StableMIL()` on whole slides: against attention MIL, its own size, and the floor.
+"""`StableMIL()` on whole slides: against attention MIL, a second core, its own fits and the floor.
 
-`python benchmarks/slides.py FOLDER` writes 4 GB of simulated slides there, and runs each of PARTS.
-It needs the `bench` extra, and Linux or macOS. Times are CPU seconds of one thread, and each fit
-has a process of its own, since a peak of memory never falls.
+`python benchmarks/slides.py FOLDER PART...` writes the slides there, 3 GB for each 512 features.
+It needs the `bench` extra and Linux or macOS, and a real cohort needs `STABLEMIL_DATA`. Times are
+CPU seconds of one thread, except in the part `cores`. Each fit has a process of its own, since a
+peak of memory never falls.
 """
 
 import argparse
@@ -11,110 +12,160 @@ import os
 import resource
 import sys
 import time
+from argparse import Namespace
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
+import pandas as pd
+import torch
+from attention import Attention
 from cohort import Cohort, write_slides
+from real_tiles import RealTiles
 from sklearn.metrics import roc_auc_score
 
+from stablemil import StableMIL
+from stablemil.data import SlideBags
 from stablemil.data.bags import Array
-from stablemil.data.slides import SlideBags
+from stablemil.evaluation import cross_validate_bags
 
-# name: slides, patches, the agreement of site and label, and a draw
-SETS = {
-    "train": (500, 4_000, 0.85, 0),
-    "unshifted": (200, 4_000, 0.85, 1),
-    "shifted": (200, 4_000, 0.15, 2),
-    "tenth": (500, 400, 0.85, 3),
-}
-PARTS = {
-    "ours": ("StableMIL", "train", "unshifted", "shifted"),
-    "peer": ("ABMIL", "train", "unshifted", "shifted"),
-    "tenth": ("StableMIL", "tenth"),
-}
+PATCHES, N_EPOCHS, PATIENCE = 4_000, 20, 3
+# name: slides, the agreement of site and label, and a draw
+SETS = {"train": (500, 0.9, 0), "unshifted": (100, 0.9, 1), "shifted": (100, 0.1, 2)}
+TESTS = ("unshifted", "shifted")
 
 
-def slides(folder: Path, name: str, share: float) -> tuple[SlideBags, Array]:
+def slides(options: Namespace, name: str) -> tuple[SlideBags, pd.DataFrame]:
     count, *rest = SETS[name]
-    folder = folder / f"{share:g}"
-    sheet = write_slides(folder / name, Cohort().slides(round(share * count), *rest))
-    paths = [folder / name / f"{slide}.h5" for slide in sheet.slide_id]
-    return SlideBags(paths), sheet.label.to_numpy()
+    kind, width, seed = options.cohort, options.features, options.seed
+    source = Cohort(width, seed) if kind == "simulated" else RealTiles(kind, width, seed)
+    folder = options.folder / f"{kind}-{width}-{seed}" / name
+    sheet = write_slides(folder, source.slides(count, PATCHES, *rest))
+    return SlideBags([folder / f"{slide}.h5" for slide in sheet.slide_id]), sheet
 
 
-def peak_megabytes() -> float:
+def training_set(options: Namespace) -> tuple[SlideBags, Array]:
+    bags, sheet = slides(options, "train")
+    return bags, sheet.label.to_numpy()
+
+
+def apart(function: Callable[..., Any], *arguments: Any, threads: int = 1) -> Any:
+    """Call it in a new process."""
+    os.environ |= {f"{name}_NUM_THREADS": str(threads) for name in ("OMP", "MKL", "OPENBLAS")}
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def timed(
+    work: Callable[..., Any], *arguments: Any, clock: Callable[[], float] = time.process_time
+) -> float:
+    start = clock()
+    work(*arguments)
+    return clock() - start
+
+
+def peak_gigabytes() -> float:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak / (1e6 if sys.platform == "darwin" else 1e3)
+    return peak / (1e9 if sys.platform == "darwin" else 1e6)
 
 
-def floor_seconds(model: Any, bags: SlideBags) -> float:
-    """Reading each file as it is stored, and each detector's three products in single precision."""
-    import torch
+def ours() -> StableMIL:
+    return StableMIL(device="cpu", random_state=0)
 
+
+def show(name: str, seconds: float, model: Any, options: Namespace) -> float:
+    print(f"{name}: fit in {seconds:.1f} s, peak {peak_gigabytes():.2f} GB")
+    for test in TESTS:
+        bags, sheet = slides(options, test)
+        decisions = model.decision_function(bags)
+        is_right = (decisions > 0) == sheet.label
+        by_lesion = is_right.groupby(pd.cut(sheet.tumour, [-1, 0, 30, 200, PATCHES])).mean()
+        area = roc_auc_score(sheet.label, decisions)
+        print(f"  {test}: accuracy {is_right.mean():.2f}, AUC {area:.3f}")
+        print(f"    with 0, to 30, to 200, more lesion patches: {by_lesion.round(2).tolist()}")
+    return seconds
+
+
+def floor(model: StableMIL, bags: SlideBags, x: torch.Tensor) -> None:
+    """Read each file as it is stored, and do each distinct product of the model on `x`."""
     detectors = [detector.averaged() for detector in model.model_.rule.detectors]
-    products = [
-        [torch.tensor(v).float() for v in (d.view.axes, d.landmarks[:, :-1].T, d.alpha[..., 0])]
+    axes = {d.view.axes.tobytes(): torch.tensor(d.view.axes).float() for d in detectors}
+    kernels = [
+        [torch.tensor(v).float() for v in (d.landmarks[:, :-1].T, d.alpha[..., 0])]
         for d in detectors
     ]
-    x, start = torch.from_numpy(bags[0]), time.process_time()
     for path in bags.paths:
         with h5py.File(path) as file:
             file["features"][:]
         for block in x.split(1024):
-            for axes, centres, weights in products:
-                block @ axes @ centres @ weights
-    return time.process_time() - start
+            z = {key: block @ matrix for key, matrix in axes.items()}
+            for detector, (centres, weights) in zip(detectors, kernels, strict=True):
+                z[detector.view.axes.tobytes()] @ centres @ weights
 
 
-def measure(folder: Path, share: float, method: str, train: str, *tests: str) -> float:
-    """Print one fit's figures, and return its seconds."""
-    if method == "ABMIL":
-        from attention import Attention
-
-        model: Any = Attention(n_epochs=20)
-    else:
-        from stablemil import StableMIL
-
-        model = StableMIL(device="cpu", random_state=0)
-    bags, y = slides(folder, train, share)
-    idle, start = peak_megabytes(), time.process_time()
-    model.fit(bags, y)
-    seconds = time.process_time() - start
-    print(f"{method} on {bags}")
-    print(f"  fit: {seconds:.1f} s, peak {peak_megabytes():,.0f} MB ({idle:,.0f} before it)")
-    for name in tests:
-        bags, y = slides(folder, name, share)
-        start = time.process_time()
-        decisions = model.decision_function(bags)
-        taken = time.process_time() - start
-        line = (
-            f"accuracy {np.mean((decisions > 0) == y):.3f}, AUC {roc_auc_score(y, decisions):.3f}"
-        )
-        if method == "StableMIL":
-            line += f", {taken / floor_seconds(model, bags):.2f} times the floor"
-        print(f"  {name}: {taken:.1f} s, {line}", flush=True)
+def fit_ours(options: Namespace) -> float:
+    model = ours()
+    seconds = show("StableMIL", timed(model.fit, *training_set(options)), model, options)
+    bags, _ = slides(options, "shifted")
+    x = torch.from_numpy(bags[0])
+    ratios = [timed(model.predict, bags) / timed(floor, model, bags, x) for _ in range(5)]
+    print(f"  {model.describe()}\n  predict: {np.median(ratios):.2f} times the floor")
     return seconds
+
+
+def fit_peer(options: Namespace) -> float:
+    model, (bags, sheet) = Attention(options.epochs), slides(options, "unshifted")
+    epochs = model.epochs(*training_set(options))
+    seconds, accuracy = [], []
+    for _ in range(options.epochs):
+        seconds.append(timed(next, epochs))
+        accuracy.append(np.mean((model.decision_function(bags) > 0) == sheet.label))
+    show(f"ABMIL, {options.epochs} epochs", sum(seconds), model, options)
+    first = np.argmax(np.array(accuracy) >= accuracy[-1]) + 1
+    print(f"  first as accurate as at the end in epoch {first}, after {sum(seconds[:first]):.1f} s")
+    return N_EPOCHS * np.mean(seconds)
+
+
+def fit_stopped(options: Namespace) -> float:
+    model = Attention(N_EPOCHS, patience=PATIENCE)
+    return show("ABMIL, stopped early", timed(model.fit, *training_set(options)), model, options)
+
+
+def fit_alone(options: Namespace, clock: Callable[[], float] = time.process_time) -> float:
+    return timed(ours().fit, *training_set(options), clock=clock)
+
+
+def five_folds(options: Namespace) -> float:
+    bags, y = training_set(options)
+    return timed(lambda: cross_validate_bags({"ours": ours()}, bags, y, n_folds=5))
+
+
+def run(parts: list[str], options: Namespace) -> None:
+    if {"fit", "peer", "stopped", "evaluate"} & set(parts):
+        fit = apart(fit_ours, options)
+    if "peer" in parts:
+        print(f"{N_EPOCHS} epochs over our fit: {apart(fit_peer, options) / fit:.1f}")
+    if "stopped" in parts:
+        print(f"Stopped early over our fit: {apart(fit_stopped, options) / fit:.1f}")
+    if "evaluate" in parts:
+        print(f"Five folds over five fits: {apart(five_folds, options) / (5 * fit):.2f}")
+    if "cores" in parts:
+        one, two = (apart(fit_alone, options, time.perf_counter, threads=n) for n in (1, 2))
+        print(f"One core over two: {one / two:.2f} ({one:.1f} s and {two:.1f} s)")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--share", type=float, default=1, help="of the slides in each set")
+    parser.add_argument("parts", nargs="+", choices=["fit", "peer", "stopped", "evaluate", "cores"])
+    parser.add_argument("--cohort", choices=["colon", "malaria", "simulated"], default="colon")
+    parser.add_argument("--features", type=int, default=512)
+    parser.add_argument("--epochs", type=int, default=N_EPOCHS, help="of ABMIL that are timed")
+    parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    os.environ |= {f"{name}_NUM_THREADS": "1" for name in ("OMP", "MKL", "OPENBLAS")}
-    seconds = {}
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        for part in options.parts:
-            for name in PARTS[part][1:]:
-                slides(options.folder, name, options.share)
-            seconds[part] = pool.submit(
-                measure, options.folder, options.share, *PARTS[part]
-            ).result()
-    for slow, fast in (("peer", "ours"), ("ours", "tenth")):
-        if slow in seconds and fast in seconds:
-            print(f"{slow} / {fast}: {seconds[slow] / seconds[fast]:.1f} times the time")
+    for name in SETS:
+        apart(slides, options, name)
+    run(options.parts, options)

@@ -1,5 +1,6 @@
 """FCS files and AnnData, from the file to the scores."""
 
+import gc
 import re
 import shlex
 import sys
@@ -15,7 +16,7 @@ from test_cli import run, table
 from stablemil import Bags, FileError, SkippedWarning, StableMIL, load, read_bags, write_bags
 from stablemil.baselines import MILES, MeanLogistic
 from stablemil.core.pipelines import read_for
-from stablemil.data.files import read_file
+from stablemil.data.files import read_file, single_cells
 from stablemil.data.files.single_cells import write_scores
 from stablemil.data.folder import find_file
 from stablemil.evaluation import cross_val_explain
@@ -57,6 +58,30 @@ def test_fcs_channels_are_matched_by_marker_and_the_sheet_by_name(tubes):
     assert_allclose(np.stack(list(bags)), np.arcsinh(tubes[::-1, :, 2:] / 5), rtol=1e-6)
     assert (reading.y.tolist(), bags.sites.tolist()) == ([1, 0] * 6, ["1"] * 6 + ["0"] * 6)
     assert "Every feature x became arcsinh(x / 5)." in reading.notes
+
+
+def test_a_large_study_stays_on_disk_and_reads_the_same(tubes, monkeypatch):
+    write_fcs("tubes/003.fcs", tubes[3, :, ::-1], dict(reversed(PANEL.items())))
+    held = read_file("tubes", labels="sheet.csv", arcsinh=5)
+    monkeypatch.setattr(single_cells, "HELD_BYTES", 0)
+    large = read_file("tubes", labels="sheet.csv", arcsinh=5)
+    assert large.notes == held.notes and not large.bags.in_memory
+    for name in ("ids", "sites", "feature_names", "recipe"):
+        assert_array_equal(getattr(large.bags, name), getattr(held.bags, name))
+    run("fit tubes --labels sheet.csv --arcsinh 5 -m MeanLogistic -o m")
+    assert len(table(run("predict m tubes").stdout)) == 12
+
+    some, folder = large.bags[2:], large.bags.paths[0].parent
+    del large
+    gc.collect()
+    assert_array_equal(list(some), list(held.bags[2:]))
+    del some
+    gc.collect()
+    assert not folder.exists()
+
+    write_fcs("tubes/004.fcs", tubes[4] * np.nan)
+    with pytest.raises(FileError, match=r"004.*NaN"):
+        read_file("tubes", labels="sheet.csv")
 
 
 def test_the_advice_on_different_panels_works(tubes):

@@ -1,6 +1,7 @@
 """`StableMIL` on data that it does not hold at once: on disk, sparse, or beyond its working set."""
 
 import tracemalloc
+from unittest import mock
 
 import h5py
 import numpy as np
@@ -11,6 +12,7 @@ from scipy import sparse
 
 from stablemil import Bags, StableMIL, WeakSignalWarning, instance_effects, load
 from stablemil.data.slides import SlideBags
+from stablemil.stable import large
 from stablemil.stable.scanning import detect
 
 
@@ -63,6 +65,16 @@ def test_storage_does_not_change_the_model(tmp_path, size):
     for model, bags in zip(others, stores[1:], strict=True):
         assert_allclose(model.decision_function(bags), first.decision_function(x), atol=0.05)
         assert_allclose(first.decision_function(bags), first.decision_function(x), atol=1e-3)
+
+
+@pytest.mark.parametrize("room", [2, 1], ids=["half precision", "none kept"])
+def test_projections_that_outgrow_their_memory_give_as_good_a_model(screened, monkeypatch, room):
+    _, slides, y = screened
+    monkeypatch.setattr(large, "REDUCED_BYTES", room * slides.n_instances * 10)
+    with mock.patch.object(large, "Reduced", wraps=large.Reduced) as made:
+        model = quick().fit(slides, y)
+    assert {call.args[0].itemsize for call in made.call_args_list} == ({2} if room == 2 else set())
+    assert model.score(*cohort(60, 600, 1)) > 0.95
 
 
 def test_a_screened_model_answers_consistently(screened, tmp_path):

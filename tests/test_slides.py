@@ -31,7 +31,13 @@ def write_as_clam(path, x):
         file.create_dataset("features", data=x, chunks=(1, *x.shape[1:]), compression="gzip")
 
 
+def write_after_a_header(path, x):
+    with h5py.File(path, "w", userblock_size=1024) as file:
+        file["features"] = x
+
+
 WRITERS = {
+    "header.h5": write_after_a_header,
     "plain.h5": lambda path, x: write_h5(path, features=x),
     "chunked.h5": write_as_clam,
     "swapped.h5": lambda path, x: write_h5(path, features=x.astype(x.dtype.newbyteorder())),

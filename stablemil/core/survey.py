@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from .parallel import map_bags
 from .ranges import OutlierWarning, feature_name
 from .streaming import dense, dense_pieces, pieces, ranges
 from .validation import warn_user
@@ -35,20 +36,31 @@ def _warn_of_wild_values(bags: Bags, columns: Array, lows: Array, highs: Array) 
             OutlierWarning,
         )
 
-# %% ../../nbs/core/09_survey.ipynb #e316fc50
-def sums_and_extremes(bags: Bags) -> tuple[Array, Array, Array]:
-    """Each feature's sum, and its lowest and highest value in each bag: (bags, features)."""
+# %% ../../nbs/core/09_survey.ipynb #f5841dc0
+def _edges(x: Array, starts: Array) -> tuple[Array, Array]:
+    if len(x) < 64 * len(starts):
+        return np.minimum.reduceat(x, starts), np.maximum.reduceat(x, starts)
+    runs = np.split(x, starts[1:])  # on long runs, reduceat is ten times slower
+    return np.array([run.min(axis=0) for run in runs]), np.array([run.max(axis=0) for run in runs])
+
+
+def _survey_group(bags: Bags) -> tuple[Array, Array, Array]:
     total = np.zeros(bags.n_features)
     owners = bags.owners
     parts = []
     for rows, x in dense_pieces(bags):
         starts = np.flatnonzero(np.diff(owners[rows], prepend=-1))
         total += x.sum(axis=0, dtype=np.float64)
-        edges = np.minimum.reduceat(x, starts), np.maximum.reduceat(x, starts)
-        parts.append((owners[rows][starts], *edges))
+        parts.append((owners[rows][starts], *_edges(x, starts)))
     seen, lows, highs = map(np.concatenate, zip(*parts, strict=True))
     starts = np.flatnonzero(np.diff(seen, prepend=-1))  # a bag that was cut is seen twice
     return total, np.minimum.reduceat(lows, starts), np.maximum.reduceat(highs, starts)
+
+
+def sums_and_extremes(bags: Bags) -> tuple[Array, Array, Array]:
+    """Each feature's sum, and its lowest and highest value in each bag: (bags, features)."""
+    totals, lows, highs = zip(*map_bags(_survey_group, bags), strict=True)
+    return np.sum(totals, axis=0), np.concatenate(lows), np.concatenate(highs)
 
 # %% ../../nbs/core/09_survey.ipynb #96e7ad09
 def common_columns(bags: Bags, share: float = 0.5) -> tuple[Array, Bags]:

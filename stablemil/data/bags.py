@@ -7,6 +7,7 @@ __all__ = ['READ_WITH', 'Details', 'Bags', 'is_plain_text', 'Array']
 
 # %% ../../nbs/data/00_bags.ipynb #0120d575
 from collections.abc import Iterable, Iterator
+from copy import copy
 from typing import Any, Self, TypedDict, Unpack, cast, overload
 
 import numpy as np
@@ -205,6 +206,16 @@ class Bags:
         return Bags.from_sizes(
             instances, self.sizes[chosen], self.ids[chosen], **self._details(chosen)
         )
+
+    def _view(self, run: slice) -> Self:
+        """`self[run]` for consecutive bags, with nothing copied or checked."""
+        if not self.in_memory:
+            return self[run]
+        view = copy(self)
+        view.instances = self.instances[self.offsets[run.start] : self.offsets[run.stop]]
+        details = self._details(np.arange(run.start, run.stop))
+        view._lay_out(self.sizes[run], self.instance_shape, self.ids[run], details)
+        return view
 
     def __iter__(self) -> Iterator[Array]:
         return (self[i] for i in range(len(self)))

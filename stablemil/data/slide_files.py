@@ -16,6 +16,7 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from io import BufferedReader
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -220,6 +221,16 @@ def _settings(held: Mapping[str, Any], key: str) -> dict[str, str]:
     return found
 
 
+def _block(values: Any) -> tuple[str, int] | None:
+    if not isinstance(values, h5py.Dataset | np.memmap) or values.dtype.kind != "f":
+        return None
+    if isinstance(values, np.memmap):
+        return (values.dtype.str, values.offset) if values.flags.c_contiguous else None
+    offset = values.id.get_offset()  # None if it is chunked
+    is_standard = values.id.get_type() == h5py.h5t.py_create(values.dtype)
+    return (values.dtype.str, offset) if offset and is_standard else None
+
+
 def _patch_side(held: Mapping[str, Any]) -> float | None:
     side = _attribute(held, "coords", "patch_size_level0")
     return float(side) if isinstance(side, Real) and 0 < float(side) < math.inf else None
@@ -239,6 +250,7 @@ class Slide:
     key: str = "features"
     others: tuple[str, ...] = ()  # the matrices that are not read
     settings: dict[str, str] = field(default_factory=dict)  # what another tool recorded
+    block: tuple[str, int] | None = None  # type and offset, if the rows lie in one stretch
 
     @classmethod
     def at(cls, path: str | Path, key: str | None = None) -> "Slide":
@@ -258,7 +270,7 @@ class Slide:
             has_names = recipe is not None and "tile_names" in held
             others = tuple(name for name in matrices if name not in (key, ""))
             facts = (recipe, _patch_side(held), has_names, key, others, _settings(held, key))
-            return cls(path, shape, is_double, stamp, *facts)
+            return cls(path, shape, is_double, stamp, *facts, _block(values))
 
     def check_unchanged(self) -> None:
         if _stamp(self.path) != self.stamp:
@@ -271,12 +283,39 @@ def _stamp(path: Path) -> tuple[int, int]:
     status = path.stat()
     return status.st_size, status.st_mtime_ns
 
-# %% ../../nbs/data/09_slide_files.ipynb #750d7b7a
+# %% ../../nbs/data/09_slide_files.ipynb #99256c58
 _REOPEN_AFTER = 2**24  # numbers
+
+
+def _read_block(file: BufferedReader, slide: Slide, piece: slice | Array) -> Array:
+    """Rows that lie in the file as they would in memory, without the cost of opening it by HDF5."""
+    assert slide.block is not None
+    kind, offset = slide.block
+    starts = [piece.start] if isinstance(piece, slice) else piece.tolist()
+    length = piece.stop - piece.start if isinstance(piece, slice) else 1
+    rows = np.empty((len(starts) * length, slide.shape[1]), kind)
+    for start, target in zip(starts, rows.view(np.uint8).reshape(len(starts), -1), strict=True):
+        file.seek(offset + start * rows.strides[0])
+        if file.readinto(target) < len(target):
+            raise SlideError(f"{slide.path} is cut short. Extract the slide again.")
+    return rows
 
 
 def read_pieces(slide: Slide, pieces: list[slice] | list[Array], name: object) -> Iterator[Array]:
     """One array of finite floats for each piece. `name` is the bag's id, for errors."""
+    if slide.block is None:
+        yield from _read_by_library(slide, pieces, name)
+        return
+    slide.check_unchanged()
+    with slide.path.open("rb") as file:
+        for piece in pieces:
+            yield _as_floats(_read_block(file, slide, piece), slide, piece, name)
+    slide.check_unchanged()
+
+
+def _read_by_library(
+    slide: Slide, pieces: list[slice] | list[Array], name: object
+) -> Iterator[Array]:
     waiting = pieces[::-1]
     while waiting:
         slide.check_unchanged()

@@ -326,7 +326,8 @@ def write_page(
     bags = found.bags
     calls = found.calls
     concepts, rows, unshown = _views(found)
-    words = "bag bags instance instances" if bags.in_memory else "slide slides patch patches"
+    are_slides = not bags.in_memory and bags.feature_names is None
+    words = "slide slides patch patches" if are_slides else "bag bags instance instances"
     counts = np.bincount(calls.called, minlength=len(calls.classes)).tolist()
     nothing = "Nothing was found: in training, this model was little better than chance."
     page = page_template().render(

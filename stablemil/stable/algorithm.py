@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['learn']
 
-# %% ../../nbs/stable/26_algorithm.ipynb #e517c027
+# %% ../../nbs/stable/26_algorithm.ipynb #519a44bd
 import numpy as np
 import torch
 from numpy.random import RandomState
@@ -21,7 +21,7 @@ from .contest import overlap_weights
 from .evidence import cause_share
 from .folds import Cohort, within_sites
 from .kinds import fit_kinds
-from .large import hunt
+from .large import hunt, narrowed, widened
 from .model import Background, Model, Rule, unpooled
 from .pooling import Summary
 from .projection import project_rows
@@ -36,6 +36,7 @@ def learn(cohort: Cohort, settings: Settings, rng: RandomState) -> Model:
     budget, device = settings.max_instances, settings.device
 
     # 1. Hold what fits, and see it in one view or two.
+    cohort, outer = narrowed(cohort, settings, rng)
     chosen = bags_that_fit(cohort.bags.sizes, cohort.positive, budget, rng)
     held = cohort[chosen]
     sample = random_sample(held.bags, budget, rng)
@@ -67,7 +68,7 @@ def learn(cohort: Cohort, settings: Settings, rng: RandomState) -> Model:
     positive = cohort.positive
     factor = trust(best.log_odds, positive, cohort.groups)
     rule = best.rule.shrunk(factor, logit(positive.mean()))
-    return Model(
+    model = Model(
         rule=rule,
         cause_from=float(np.median(rule.log_odds(best.pooled[positive]))),
         association=rest.association,
@@ -80,6 +81,7 @@ def learn(cohort: Cohort, settings: Settings, rng: RandomState) -> Model:
         screened=cohort.bags.n_instances > budget,
         share=_share(rule, held, budget, device) if rule.form == "amount" else 0.0,
     )
+    return model if outer is None else widened(model, outer)
 
 # %% ../../nbs/stable/26_algorithm.ipynb #14b85689
 def _scores_on(basis: Basis, witness: Detector, sample: WorkingSet, device: str) -> Tensor:

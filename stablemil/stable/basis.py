@@ -25,7 +25,7 @@ from .projection import principal_axes, project_rows
 from .scanning import Detector
 from .screening import WorkingSet
 from .settings import ANYWHERE, PENALTY, Settings
-from .views import View, bags_differ, stain_direction
+from .views import View, bags_differ, onto_sphere, stain_direction
 
 # %% ../../nbs/stable/16_basis.ipynb #cf679be4
 @dataclass(frozen=True)
@@ -111,9 +111,10 @@ def make_bases(
         views += _without_offsets(plain, z, folds)
     bases = []
     for view, z in views:
-        radius = float(view.points(z, sizes, is_typical).square().sum(1).mean().sqrt()) or 1.0
-        view = replace(view, radius=None if settings.omitted == "sphere" else radius)
         points = view.points(z, sizes, is_typical)
+        if settings.omitted != "sphere":
+            radius = float(points.square().sum(1).mean().sqrt()) or 1.0
+            view, points = replace(view, radius=radius), onto_sphere(points, radius)
         priority = landmark_priority(points, folds, hints, settings.n_landmarks, rng)
         features = draw_landmarks(points, priority, settings.n_landmarks, kernel_gamma(points, rng))
         bases.append(Basis(view, folds, z, points, hints, features))

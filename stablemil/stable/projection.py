@@ -7,6 +7,7 @@ __all__ = ['Projection', 'project_rows', 'principal_axes']
 
 # %% ../../nbs/stable/06_projection.ipynb #1ce80059
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,15 @@ class Projection:
         if sparse.issparse(instances):
             z = instances.multiply(self.factor).tocsr() @ self.axes
             return self.tensor(z - (self.centre * self.factor) @ self.axes)
-        return self.tensor(self.scaled(instances)) @ self.tensor(self.axes)
+        x = self.tensor(self.scaled(instances))
+        return x @ self._axes if self._axes.ndim == 2 else x.mul_(self._axes)
+
+    @cached_property
+    def _axes(self) -> Tensor:
+        """Only the diagonal, if the axes do no more than stretch the features."""
+        diagonal = self.axes.diagonal()
+        is_plain = len(diagonal) == len(self.axes) and np.array_equal(self.axes, np.diag(diagonal))
+        return self.tensor(diagonal if is_plain else self.axes)
 
 # %% ../../nbs/stable/06_projection.ipynb #cfffbd0f
 def project_rows(bags: Bags, rows: Array, projection: Projection) -> Tensor:
@@ -58,6 +67,8 @@ def principal_axes(
     bags: Bags, rows: Array, scaling: Projection, n_components: int, rng: RandomState
 ) -> Array:
     """(features, components): the leading directions of these rows, once scaled."""
+    if scaling.axes.size:  # chosen earlier in this fit
+        return scaling.axes
     if bags.n_features <= n_components:
         return np.eye(bags.n_features)
     count = 10_000 if bags.in_memory else min(10_000, 2**26 // bags.n_features)

@@ -9,7 +9,8 @@ __all__ = ['N_FOLDS', 'MANY_SITES', 'ALIKE', 'SMALLEST_CENTRED', 'STAIN', 'STAIN
            'MATCHED_FLOOR', 'PLAIN_FLOOR', 'PLAIN_WEIGHT', 'SUSPICION_WEIGHT', 'NEAR_MISS', 'WIDER', 'ANYWHERE',
            'SHARE_PENALTIES', 'REFITS', 'KIND_LEVEL', 'KIND_SHARPNESS', 'SOFT_SHARPNESS', 'POOL_PENALTY',
            'LINE_PENALTY', 'GOOD_ENOUGH', 'LEEWAY', 'TWO_VALUED', 'REAL_WITNESS', 'CLEAR_GAIN', 'NO_TRUST',
-           'FULL_TRUST', 'WEAK', 'FEWEST', 'MOST', 'SCREENS', 'PROTOTYPES', 'USUAL', 'ODD', 'Settings']
+           'FULL_TRUST', 'WEAK', 'FEWEST', 'MOST', 'SCREENS', 'PROTOTYPES', 'USUAL', 'ODD', 'SCOUTED', 'SCOUTED_BAGS',
+           'SCREEN_LANDMARKS', 'ROUGH_MEDIAN', 'REDUCED_BYTES', 'Settings']
 
 # %% ../../nbs/stable/05_settings.ipynb #e418aa53
 from dataclasses import dataclass
@@ -78,10 +79,15 @@ NO_TRUST = 3.0  # standard errors above chance that noise reaches, as the best o
 FULL_TRUST = 5.0  # and that it hardly ever reaches
 WEAK = 0.5  # with less trust than this, nothing is said to be found
 
-# %% ../../nbs/stable/05_settings.ipynb #07b5be6d
+# %% ../../nbs/stable/05_settings.ipynb #e6e4f2dc
 FEWEST = 40  # instances that a working set takes from each bag, at least
 MOST = 130  # and at most
 SCREENS = 3  # by novelty, by all concepts, and by the winner
 PROTOTYPES = 64  # stand for the usual instances when judging novelty,
 USUAL = 8000  # which are this many drawn at random,
 ODD = 1000  # and this many of the negative bags' own oddities
+SCOUTED = 2**17  # instances of each class are enough to show what is rare in it,
+SCOUTED_BAGS = 30  # if they come from this many bags
+SCREEN_LANDMARKS = 0.5  # the share of the landmarks with which a search only picks instances
+ROUGH_MEDIAN = 200  # instances give a bag's median well enough for picking
+REDUCED_BYTES = 2**29  # the most memory in which the projections of all instances are kept
