@@ -16,7 +16,7 @@ from attention import Attention
 from stablemil.baselines import SummaryForest
 from stablemil.data import SlideBags, load_cohort
 from stablemil.evaluation import audit_model
-from stablemil.evaluation.fitting import make_folds
+from stablemil.evaluation.protocols import make_folds
 
 
 def audit_cohort(name):

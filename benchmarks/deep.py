@@ -8,7 +8,7 @@ import time
 import numpy as np
 import torch
 
-from stablemil.core.segments import Segments
+from stablemil.core.kernels import Segments
 from stablemil.data import load_mnist, witness_bags
 from stablemil.deep import AttentionMIL, CausalMIL, MiNet
 from stablemil.deep.batches import Batch

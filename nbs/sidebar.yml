@@ -120,7 +120,6 @@ website:
           - section: Data and images
             contents:
               - data/00_bags.ipynb
-              - data/01_stacking.ipynb
               - data/02_shifts.ipynb
               - data/04_benchmarks.ipynb
               - data/08_slides.ipynb
@@ -128,16 +127,13 @@ website:
               - data/10_image_bags.ipynb
               - data/11_colon.ipynb
               - data/13_cohorts.ipynb
-              - data/15_pooling.ipynb
               - images/01_reading.ipynb
               - images/03_tiling.ipynb
               - images/04_encoders.ipynb
               - images/06_embedding.ipynb
-              - images/07_new_images.ipynb
           - section: Evaluation and audits
             contents:
               - evaluation/00_metrics.ipynb
-              - evaluation/01_fitting.ipynb
               - evaluation/02_protocols.ipynb
               - evaluation/03_statistics.ipynb
               - evaluation/13_out_of_fold.ipynb
@@ -148,25 +144,19 @@ website:
               - evaluation/09_template.ipynb
               - evaluation/16_pictures.ipynb
               - evaluation/25_audit.ipynb
-              - evaluation/20_black_box.ipynb
               - evaluation/21_concepts.ipynb
-              - evaluation/22_looks.ipynb
               - evaluation/23_interventions.ipynb
               - evaluation/24_support.ipynb
-              - evaluation/26_audit_report.ipynb
           - section: The estimators' core
             contents:
               - core/00_validation.ipynb
               - core/01_streaming.ipynb
-              - core/02_leaks.ipynb
               - core/19_cautions.ipynb
               - core/16_ranges.ipynb
               - core/03_estimator.ipynb
               - core/05_several_classes.ipynb
-              - core/06_segments.ipynb
               - core/07_kernels.ipynb
               - core/08_scaling.ipynb
-              - core/09_survey.ipynb
               - core/10_points.ipynb
               - core/12_values.ipynb
               - core/15_pipelines.ipynb

@@ -14,9 +14,9 @@ from ._moved import keep_old_paths
 
 # %% ../nbs/api.ipynb #4955243f
 if TYPE_CHECKING:
+    from stablemil.core.cautions import LeakWarning as LeakWarning
+    from stablemil.core.cautions import SiteWarning as SiteWarning
     from stablemil.core.estimator import BagClassifier as BagClassifier
-    from stablemil.core.leaks import LeakWarning as LeakWarning
-    from stablemil.core.leaks import SiteWarning as SiteWarning
     from stablemil.core.pipelines import InstanceTransformer as InstanceTransformer
     from stablemil.core.pipelines import read_for as read_for
     from stablemil.core.pipelines import with_tfidf as with_tfidf
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from stablemil.data.files.request import FileError as FileError
     from stablemil.data.files.request import SkippedWarning as SkippedWarning
     from stablemil.data.files.single_cells import write_scores as write_scores
-    from stablemil.data.pooling import pool_patients as pool_patients
+    from stablemil.data.slides import pool_patients as pool_patients
     from stablemil.loading import load as load
     from stablemil.stable.bounds import negative_bags_needed as negative_bags_needed
     from stablemil.stable.default import StableMIL as StableMIL
@@ -44,7 +44,7 @@ else:
         submodules=["baselines", "data", "deep", "evaluation", "experiments", "images"],
         submod_attrs={
             "core.estimator": ["BagClassifier"],
-            "core.leaks": ["LeakWarning", "SiteWarning"],
+            "core.cautions": ["LeakWarning", "SiteWarning"],
             "core.ranges": ["OutlierWarning"],
             "core.pipelines": ["read_for", "with_tfidf", "InstanceTransformer"],
             "core.saving": ["ModelFileError", "save"],
@@ -54,7 +54,7 @@ else:
             "data.files.exporting": ["write_bags"],
             "data.files.reading": ["read_bags"],
             "data.files.request": ["FileError", "SkippedWarning"],
-            "data.pooling": ["pool_patients"],
+            "data.slides": ["pool_patients"],
             "loading": ["load"],
             "stable.bounds": ["negative_bags_needed"],
             "stable.default": ["StableMIL"],

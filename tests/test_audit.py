@@ -18,7 +18,7 @@ from stablemil.baselines import MeanLogistic
 from stablemil.cli import app
 from stablemil.data import SlideBags
 from stablemil.evaluation import audit_model
-from stablemil.evaluation.black_box import black_box
+from stablemil.evaluation.interventions import black_box
 
 HOSTILE = "<img src=x onerror=alert(1)>"
 

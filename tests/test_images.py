@@ -26,8 +26,7 @@ from stablemil.cli import app
 from stablemil.cli.console import console
 from stablemil.cli.fitting import embed as embed_command
 from stablemil.data.folder import find_file
-from stablemil.data.pooling import pool_patients
-from stablemil.data.slides import SlideBags
+from stablemil.data.slides import SlideBags, pool_patients
 from stablemil.evaluation import cross_val_explain, pictures, write_report
 from stablemil.images import bags_for, embed, embedding, holds_images, reading, write_geojson
 from stablemil.images.encoders import DEFAULT_ENCODER, load_encoder, write_toy_encoder

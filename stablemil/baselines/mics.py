@@ -23,9 +23,8 @@ from stablemil.baselines.density_ratio import (
     ulsif,
 )
 from .migraph import MiGraph, graph_shares, set_kernel, unit_weights
-from ..core.kernels import Points
+from ..core.kernels import Points, Segments
 from ..core.points import Space, joined, within_limit
-from ..core.segments import Segments
 from ..core.validation import BagsLike
 from ..data.bags import Array, Bags
 

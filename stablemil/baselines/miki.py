@@ -24,10 +24,9 @@ from sklearn.utils import check_random_state
 
 from .density_ratio import Distances, check_test_bags, effective_size, ulsif
 from .miles import PrototypeClassifier, Prototypes
-from ..core.kernels import Points, gaussian_kernel, kernel_product
+from ..core.kernels import Points, gaussian_kernel, kernel_product, top_rows
 from ..core.points import Space, joined, stored, within_limit
 from ..core.scaling import Scale
-from ..core.segments import top_rows
 from ..core.validation import BagsLike, check_positive
 from ..data.bags import Array, Bags
 

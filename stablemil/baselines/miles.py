@@ -18,10 +18,16 @@ from sklearn.utils import check_random_state
 from torch import Tensor
 
 from ..core.estimator import BagClassifier
-from ..core.kernels import Points, bag_distances, blocks, local_scales, squared_distances
+from stablemil.core.kernels import (
+    Points,
+    Segments,
+    bag_distances,
+    blocks,
+    local_scales,
+    squared_distances,
+)
 from ..core.points import Space, stored
 from ..core.scaling import Scale
-from ..core.segments import Segments
 from ..core.several_classes import Treatment
 from ..core.validation import BagsLike, check_positive
 from ..data.bags import Array, Bags

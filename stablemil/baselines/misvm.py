@@ -15,10 +15,16 @@ from sklearn import config_context
 from sklearn.svm import SVC
 
 from ..core.estimator import BagClassifier
-from ..core.kernels import Points, as_tensor, gaussian_kernel, kernel_product
+from stablemil.core.kernels import (
+    Points,
+    as_tensor,
+    bag_maxima,
+    gaussian_kernel,
+    kernel_product,
+    top_rows,
+)
 from ..core.points import Space, kernel_expansion, stored, within_limit
 from ..core.scaling import Scale
-from ..core.segments import bag_maxima, top_rows
 from ..core.several_classes import Treatment
 from ..core.streaming import dense, even_rows, for_sklearn
 from ..core.validation import BagsLike, check_choice, check_positive, instance_limit

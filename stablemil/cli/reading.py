@@ -161,7 +161,7 @@ def pooled(reading: Any, flags: Flags) -> Any:
     """The reading with one bag for each patient, if the flags ask for that."""
     if not flags.pool_patients:
         return reading
-    from stablemil.data.pooling import pool_patients
+    from stablemil.data.slides import pool_patients
 
     bags, y = pool_patients(reading.bags, reading.y)
     note = f"Pooled {count(len(reading.bags), 'bag')} into {len(bags):,}, one for each patient."

@@ -29,12 +29,11 @@ from stablemil.core.validation import (
     instance_limit,
     match_columns,
 )
-from ..data.bags import READ_WITH, Array, Bags, is_plain_text
+from ..data.bags import READ_WITH, Array, Bags, align_columns, as_list, is_plain_text
 from ..data.files.reading import read_bags
 from ..data.files.request import NoColumnError
 from ..data.files.sentences import TFIDF
 from ..data.files.single_cells import fcs_files, is_anndata
-from ..data.stacking import align_columns, as_list
 
 # %% ../../nbs/core/15_pipelines.ipynb #d34f7211
 def is_search(model: Any) -> bool:

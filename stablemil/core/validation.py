@@ -24,8 +24,16 @@ from scipy import sparse
 
 from .ranges import OutlierWarning, describe_unfamiliar, unfamiliar
 from .streaming import gather
-from ..data.bags import READ_WITH, Array, Bags, is_plain_text
-from ..data.stacking import align_columns, as_list, check_order, describe
+from stablemil.data.bags import (
+    READ_WITH,
+    Array,
+    Bags,
+    align_columns,
+    as_list,
+    check_order,
+    describe,
+    is_plain_text,
+)
 
 # %% ../../nbs/core/00_validation.ipynb #5e879044
 class PositiveClassWarning(UserWarning):

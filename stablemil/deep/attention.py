@@ -15,8 +15,7 @@ import torch
 from scipy.special import expit
 from torch import Tensor, nn
 
-from ..core.kernels import blocks
-from ..core.segments import Segments
+from ..core.kernels import Segments, blocks
 from ..core.several_classes import Treatment
 from ..core.validation import BagsLike, check_choice, check_positive
 from ..data.bags import Array, Bags

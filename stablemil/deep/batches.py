@@ -16,7 +16,7 @@ from numpy.random import Generator
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..core.segments import Segments
+from ..core.kernels import Segments
 from ..core.validation import check_choice
 from ..data.bags import Array, Bags
 from .networks import Shape

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from ..core.segments import Segments
+from ..core.kernels import Segments
 from ..core.several_classes import side_by_side
 from ..core.validation import BagsLike, check_choice, check_positive
 from ..data.bags import Array, Bags

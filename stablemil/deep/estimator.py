@@ -31,9 +31,8 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
 from ..core.estimator import BagClassifier
-from ..core.kernels import own_precision, resolve_device
+from ..core.kernels import Segments, own_precision, resolve_device
 from ..core.scaling import Scale, fit_scaling
-from ..core.segments import Segments
 from ..core.several_classes import ASSOCIATED_FROM, best_rows, effect_interval, whereabouts
 from ..core.streaming import bag_runs, even_rows
 from stablemil.core.validation import (

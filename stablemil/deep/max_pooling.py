@@ -18,7 +18,7 @@ from scipy.optimize import brentq
 from scipy.special import expit
 from torch import Tensor, nn
 
-from ..core.segments import Segments
+from ..core.kernels import Segments
 from ..core.several_classes import Treatment
 from ..core.validation import BagsLike, check_choice, check_instance_labels
 from ..data.bags import Array, Bags

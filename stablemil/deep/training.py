@@ -24,7 +24,7 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 from tqdm import tqdm
 
-from ..core.segments import Segments
+from ..core.kernels import Segments
 from ..data.files.writing import atomic
 from .batches import Batch, Feed
 from .networks import Encoder

@@ -35,8 +35,7 @@ from stablemil.core.validation import (
     class_codes,
     warn_user,
 )
-from ..data.bags import Bags
-from ..data.stacking import Array
+from ..data.bags import Array, Bags
 from stablemil.evaluation.findings import (
     MAX_BAGS,
     PART_INSTANCES,
@@ -50,12 +49,12 @@ from stablemil.evaluation.findings import (
     instance_evidence,
     verdict,
 )
-from .fitting import fit_copy
 from .pictures import draw_curves, draw_shares, shares_height
 from stablemil.evaluation.protocols import (
     Plan,
     Study,
     check_study,
+    fit_copy,
     fold_plan,
     results_table,
     run_plan,

@@ -25,10 +25,9 @@ from PIL import Image
 from sklearn.calibration import calibration_curve
 from sklearn.metrics import precision_recall_curve, roc_curve
 
-from ..data.bags import Bags
+from ..data.bags import Array, Bags
 from ..data.files.request import some
 from ..data.slide_files import Slide
-from ..data.stacking import Array
 from .findings import Calls, Concept, Instance, has_tiles, slide_at
 from .heatmaps import HEAT
 from ..images.tiling import read_overview, read_tiles

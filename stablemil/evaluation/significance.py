@@ -15,7 +15,7 @@ import pandas as pd
 from scipy.stats import norm
 
 from ..core.kernels import blocks
-from ..data.stacking import Array
+from ..data.bags import Array
 
 # %% ../../nbs/evaluation/10_significance.ipynb #d8bf4a44
 def stratified_z(members: Array, scores: Array, strata: Array, patients: Array) -> float:

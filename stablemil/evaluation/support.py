@@ -15,8 +15,7 @@ from scipy.stats import norm
 
 from ..core.kernels import own_precision
 from ..core.parallel import map_bags
-from ..data.bags import Bags
-from ..data.stacking import Array
+from ..data.bags import Array, Bags
 from .findings import already_said
 from ..stable.algorithm import learn
 from ..stable.calibration import auc

@@ -22,14 +22,14 @@ from sklearn.metrics import average_precision_score, balanced_accuracy_score, ro
 from sklearn.model_selection import GroupKFold
 from sklearn.svm import SVC
 
-from ..core.leaks import SiteWarning
+from ..core.cautions import SiteWarning
 from ..core.validation import WeakSignalWarning
 from ..data.bags import Array, Bags
 from ..data.cohorts import COHORTS, load_cohort
 from ..data.folder import MissingDataError
 from ..data.shifts import SCENARIOS, Sample, Task, cohort_scenario, toy_task
 from ..deep import AttentionMIL
-from ..evaluation.fitting import fit_copy, make_folds
+from ..evaluation.protocols import fit_copy, make_folds
 from .robustness import robustness_task
 from .runner import Method, Trial
 from stablemil.experiments.studies import (

@@ -31,9 +31,8 @@ from ..baselines.miles import MILES
 from ..baselines.misvm import MiSVM
 from ..baselines.simple import MeanLogistic, SummaryForest
 from ..core.estimator import BagClassifier
-from ..core.kernels import as_tensor, kernel_product
+from ..core.kernels import as_tensor, bag_maxima, kernel_product
 from ..core.pipelines import layers
-from ..core.segments import bag_maxima
 from ..core.validation import BagsLike, CautionWarning, check_instance_labels
 from ..data.bags import Array, Bags
 from stablemil.data.benchmarks import (

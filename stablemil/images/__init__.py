@@ -13,18 +13,17 @@ import lazy_loader
 # %% ../../nbs/images/index.ipynb #9d12a8c1
 if TYPE_CHECKING:
     from stablemil.images.embedding import Embedded as Embedded
+    from stablemil.images.embedding import bags_for as bags_for
     from stablemil.images.embedding import embed as embed
-    from stablemil.images.new_images import bags_for as bags_for
-    from stablemil.images.new_images import features_for as features_for
+    from stablemil.images.embedding import features_for as features_for
     from stablemil.images.reading import holds_images as holds_images
     from stablemil.images.tiling import write_geojson as write_geojson
 else:
     __getattr__, __dir__, __all__ = lazy_loader.attach(
         __name__,
         submod_attrs={
-            "embedding": ["Embedded", "embed"],
+            "embedding": ["Embedded", "embed", "bags_for", "features_for"],
             "reading": ["holds_images"],
             "tiling": ["write_geojson"],
-            "new_images": ["bags_for", "features_for"],
         },
     )

@@ -15,8 +15,8 @@ import torch
 from numpy.random import RandomState
 from torch import Tensor
 
+from ..core.kernels import Segments
 from ..core.scaling import Scale, fit_scaling
-from ..core.segments import Segments
 from ..data.bags import Array, Bags
 from .projection import Projection
 from .settings import MANY_SITES, N_FOLDS

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..core.segments import Segments
+from ..core.kernels import Segments
 from ..data.bags import Array
 from .projection import Projection
 from .settings import ALIKE, SMALLEST_CENTRED, STAIN, STAIN_RIDGE

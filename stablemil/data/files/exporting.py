@@ -21,7 +21,7 @@ import pandas as pd
 import pyarrow as pa
 from scipy import sparse
 
-from ..bags import Array, Bags, is_plain_text
+from ..bags import Array, Bags, check_order, is_plain_text
 from stablemil.data.files.request import (
     MAX_FEATURES,
     FileError,
@@ -34,7 +34,6 @@ from .roles import suggests_role
 from .rows import Found, narrowed, objects
 from .sheets import as_key
 from .writing import FilePath, atomic, write_table
-from ..stacking import check_order
 
 # %% ../../../nbs/data/files/19_exporting.ipynb #dbc22225
 MANIFEST = "bags.json"

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..bags import READ_WITH, Bags
+from ..bags import READ_WITH, Array, Bags
 from stablemil.data.files.request import (
     ROLES,
     FileError,
@@ -50,7 +50,6 @@ from stablemil.data.files.tables import (
     note_roles,
     rank,
 )
-from ..stacking import Array
 
 # %% ../../../nbs/data/files/22_sentences.ipynb #270c5632
 _SHORT = (

@@ -23,7 +23,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ..bags import READ_WITH, Bags, Details
+from ..bags import READ_WITH, Array, Bags, Details, as_numbers, as_stored
 from stablemil.data.files.request import (
     MAX_BYTES,
     ROLES,
@@ -71,7 +71,6 @@ from stablemil.data.files.tables import (
 )
 from .writing import FilePath, atomic
 from ..slides import SlideBags
-from ..stacking import Array, as_numbers, as_stored
 
 # %% ../../../nbs/data/files/20_single_cells.ipynb #23239f27
 def transform_note(request: Request) -> str:
