@@ -22,7 +22,6 @@ import h5py
 import numpy as np
 import pandas as pd
 import torch
-from attention import Attention
 from cohort import Cohort, write_slides
 from real_tiles import RealTiles
 from sklearn.metrics import roc_auc_score
@@ -82,7 +81,9 @@ def show(name: str, seconds: float, model: Any, options: Namespace) -> float:
         bags, sheet = slides(options, test)
         decisions = model.decision_function(bags)
         is_right = (decisions > 0) == sheet.label
-        by_lesion = is_right.groupby(pd.cut(sheet.tumour, [-1, 0, 30, 200, PATCHES])).mean()
+        by_lesion = is_right.groupby(
+            pd.cut(sheet.tumour, [-1, 0, 30, 200, PATCHES]), observed=False
+        ).mean()
         area = roc_auc_score(sheet.label, decisions)
         print(f"  {test}: accuracy {is_right.mean():.2f}, AUC {area:.3f}")
         print(f"    with 0, to 30, to 200, more lesion patches: {by_lesion.round(2).tolist()}")
@@ -117,6 +118,8 @@ def fit_ours(options: Namespace) -> float:
 
 
 def fit_peer(options: Namespace) -> float:
+    from attention import Attention  # here, so that its imports do not count in our memory
+
     model, (bags, sheet) = Attention(options.epochs), slides(options, "unshifted")
     epochs = model.epochs(*training_set(options))
     seconds, accuracy = [], []
@@ -130,6 +133,8 @@ def fit_peer(options: Namespace) -> float:
 
 
 def fit_stopped(options: Namespace) -> float:
+    from attention import Attention
+
     model = Attention(N_EPOCHS, patience=PATIENCE)
     return show("ABMIL, stopped early", timed(model.fit, *training_set(options)), model, options)
 

@@ -12,7 +12,7 @@ from scipy import sparse
 
 from stablemil import Bags, StableMIL, WeakSignalWarning, instance_effects, load
 from stablemil.data.slides import SlideBags
-from stablemil.stable import large
+from stablemil.stable import algorithm, choice, large
 from stablemil.stable.scanning import detect
 
 
@@ -120,6 +120,37 @@ def test_slide_offsets_and_some_rivals_do_not_mean_many_causes():
     x, y = cohort(300, 150, 0, n_causes=5, distance=4, offsets=1)
     model = quick().fit(x, y)
     assert model.causes_ == "few" and 0.7 < model.score(x, y) < 0.99
+
+
+def hospitals(agreement, seed, size=400):
+    """Faint lesions of 2 patches to a fifth of a slide, and a stain that goes with the label."""
+    rng, y = np.random.default_rng(seed), np.arange(200) % 2
+    x = rng.standard_normal((200, size, 16), np.float32) + 0.3 * rng.normal(size=(200, 1, 16))
+    x[:, :, :4] += 1.5 * (y == (rng.random(200) < agreement))[:, None, None]
+    for bag in np.flatnonzero(y):
+        x[bag, : round(2 * (size / 10) ** rng.random()), -1] += 3
+    return x, y
+
+
+@pytest.mark.parametrize(("size", "seed"), [(400, 0), (400, 1), (150, 2)])
+def test_a_stain_on_large_slides_does_not_pass_for_many_causes(size, seed):
+    train, shifted = hospitals(0.9, seed, size), hospitals(0.1, seed + 10, size)
+    auto, many = (quick(causes=causes).fit(*train) for causes in ("auto", "many"))
+    assert auto.screened_ == (size == 400) and auto.causes_ == "few"
+    assert auto.score(*shifted) > 0.8 > 0.7 > many.score(*shifted)
+
+
+def test_a_pass_is_skipped_only_where_it_changes_nothing(monkeypatch):
+    x, y = hospitals(0.9, 0)
+    whole = quick(max_instances=10_000).fit(x, y)
+    for module in (algorithm, choice):
+        monkeypatch.setattr(module, "GLANCE", 20_000)
+    with mock.patch.object(algorithm, "by_kinds", wraps=algorithm.by_kinds) as by_kinds:
+        glanced = quick(max_instances=10_000).fit(x, y)
+        assert not by_kinds.called
+        quick(max_instances=10_000).fit(*hospitals(0.5, 0))
+        assert by_kinds.called
+    assert_array_equal(glanced.decision_function(x), whole.decision_function(x))
 
 
 def test_slides_that_are_mostly_cause_are_pooled_by_their_mean_too():

@@ -6,6 +6,8 @@
 __all__ = ['learn']
 
 # %% ../../nbs/stable/26_algorithm.ipynb #519a44bd
+from functools import partial
+
 import numpy as np
 import torch
 from numpy.random import RandomState
@@ -16,7 +18,7 @@ from ..core.streaming import thinned
 from .background import Rest, fit_rest, is_background, is_refuted
 from .basis import Basis, make_bases
 from .calibration import auc, trust
-from .choice import Candidate, by_kinds, by_witness, choose
+from .choice import Candidate, by_kinds, by_witness, choose, may_need_both
 from .contest import overlap_weights
 from .evidence import cause_share
 from .folds import Cohort, within_sites
@@ -28,7 +30,7 @@ from .projection import project_rows
 from .scanning import Detector, held_out_scores
 from .screening import WorkingSet, bags_that_fit, random_sample
 from .search import bag_propensity, finish, search
-from .settings import CLEAR_GAIN, GOOD_ENOUGH, Settings
+from .settings import CLEAR_GAIN, GLANCE, GOOD_ENOUGH, Settings
 
 # %% ../../nbs/stable/26_algorithm.ipynb #0a1a50b3
 def learn(cohort: Cohort, settings: Settings, rng: RandomState) -> Model:
@@ -45,8 +47,8 @@ def learn(cohort: Cohort, settings: Settings, rng: RandomState) -> Model:
     # 2. Find the witness that matched negative bags cannot refute.
     e = bag_propensity(bases[0])
     is_hunted = held.bags.n_instances > budget and settings.causes != "many"
-    field = hunt(held, e, settings, rng) if is_hunted else search(bases, e, settings, rng)
-    witness = finish(field, settings, rng)
+    look = partial(hunt, held) if is_hunted else partial(search, bases)
+    witness = finish(look(e, settings, rng), settings, rng)
     best = few = by_witness(witness, cohort, device)
     matched = auc(held.positive, few.log_odds[chosen], overlap_weights(e, held.positive))
 
@@ -58,11 +60,15 @@ def learn(cohort: Cohort, settings: Settings, rng: RandomState) -> Model:
     # 4. Unless the witness suffices, learn from amounts too, and keep the simplest good rule.
     if settings.causes == "many" or (settings.causes == "auto" and few.auc < GOOD_ENOUGH):
         kinds = [fit_kinds(basis, settings) for basis in bases]
-        amount, both = by_kinds(kinds, witness, cohort, device)
-        both = None if settings.omitted == "both" else both
-        if refuted and amount.auc > few.auc + CLEAR_GAIN:  # perhaps it is only a named site
-            refuted = is_refuted(within_sites(rest.looks, held.sites), few.log_odds[chosen], held)
-        best = amount if settings.causes == "many" else choose(few, amount, both, matched, refuted)
+        in_sites = is_refuted(within_sites(rest.looks, held.sites), few.log_odds[chosen], held)
+        is_settled = refuted and in_sites and is_hunted and cohort.bags.n_instances > GLANCE
+        if not is_settled or may_need_both(kinds, cohort, device):  # or the pass changes nothing
+            amount, both = by_kinds(kinds, witness, few, cohort, device)
+            both = None if settings.omitted == "both" else both
+            if refuted and amount.auc > few.auc + CLEAR_GAIN:  # perhaps it is only a named site
+                refuted = in_sites
+            is_asked = settings.causes == "many"
+            best = amount if is_asked else choose(few, amount, both, matched, refuted)
 
     # 5. Be only as confident as the held-out bags allow.
     positive = cohort.positive

@@ -10,7 +10,7 @@ __all__ = ['N_FOLDS', 'MANY_SITES', 'ALIKE', 'SMALLEST_CENTRED', 'STAIN', 'STAIN
            'SHARE_PENALTIES', 'REFITS', 'KIND_LEVEL', 'KIND_SHARPNESS', 'SOFT_SHARPNESS', 'POOL_PENALTY',
            'LINE_PENALTY', 'GOOD_ENOUGH', 'LEEWAY', 'TWO_VALUED', 'REAL_WITNESS', 'CLEAR_GAIN', 'NO_TRUST',
            'FULL_TRUST', 'WEAK', 'FEWEST', 'MOST', 'SCREENS', 'PROTOTYPES', 'USUAL', 'ODD', 'SCOUTED', 'SCOUTED_BAGS',
-           'SCREEN_LANDMARKS', 'ROUGH_MEDIAN', 'REDUCED_BYTES', 'Settings']
+           'SCREEN_LANDMARKS', 'ROUGH_MEDIAN', 'GLANCE', 'REDUCED_BYTES', 'Settings']
 
 # %% ../../nbs/stable/05_settings.ipynb #e418aa53
 from dataclasses import dataclass
@@ -90,4 +90,5 @@ SCOUTED = 2**17  # instances of each class are enough to show what is rare in it
 SCOUTED_BAGS = 30  # if they come from this many bags
 SCREEN_LANDMARKS = 0.5  # the share of the landmarks with which a search only picks instances
 ROUGH_MEDIAN = 200  # instances give a bag's median well enough for picking
+GLANCE = 2**17  # instances tell whether a pass over all of them could change the choice
 REDUCED_BYTES = 2**29  # the most memory in which the projections of all instances are kept
