@@ -99,9 +99,9 @@ class MaxPooledClassifier(DeepClassifier):
         assert isinstance(self.network_, MaxPooled)
         if self.vote_weight_:
             by_bags = _calibrating_shift(self._margins(bags) + strata.offsets, positive)
-            self.network_.classifier.bias.data += min(
-                by_bags, 10 * self.network_.votes.shift.item()
-            )
+            votes = self.network_.votes
+            by_votes = (10 * votes.shift - votes.overall_rate()).item()
+            self.network_.classifier.bias.data += min(by_bags, by_votes)
 
     def _skips(self) -> bool:
         check_choice("screen", self.screen, (True, False))

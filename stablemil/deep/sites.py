@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['SIGNIFICANT', 'SIGNIFICANT_IF_SHARED', 'SHARED_FROM', 'MIN_PATIENTS', 'LEAST_GAIN', 'MAX_STRATA', 'LOOK_SIZE', 'FLAT',
-           'N_SHUFFLES', 'N_REFINEMENTS', 'RIDGE', 'looker', 'site_contrast', 'refined_cut', 'is_shared', 'Cut',
-           'strata_of', 'find_cuts', 'Strata', 'guessing_loss', 'fit_strata']
+           'N_SHUFFLES', 'N_REFINEMENTS', 'RIDGE', 'looker', 'site_contrast', 'refined_cut', 'is_shared', 'best_cut',
+           'Cut', 'strata_of', 'find_cuts', 'Strata', 'guessing_loss', 'fit_strata']
 
 # %% ../../nbs/deep/02_sites.ipynb #4c6c41c3
 from collections.abc import Callable, Sequence
@@ -90,10 +90,13 @@ def _best_level(values: Array) -> float:
     return float(ordered[between.argmax() :][:2].mean())
 
 
-def refined_cut(looks: Array, direction: Array) -> tuple[Array, float]:
-    """A direction near the given one, and the level on it that parts the looks."""
-    spread = np.atleast_2d(np.cov(looks.T))
-    inverse = np.linalg.pinv(spread + RIDGE * spread.diagonal().mean() * np.eye(len(spread)))
+def _precision(deviations: Array) -> Array:
+    spread = np.atleast_2d(np.cov(deviations.T))
+    return np.linalg.pinv(spread + RIDGE * spread.diagonal().mean() * np.eye(len(spread)))
+
+
+def refined_cut(looks: Array, direction: Array, inverse: Array) -> tuple[Array, float]:
+    """A direction and a level that part the looks. `inverse` is that of their covariance."""
     for _ in range(N_REFINEMENTS):
         above = looks @ direction > _best_level(looks @ direction)
         if above.all() or not above.any():
@@ -101,12 +104,20 @@ def refined_cut(looks: Array, direction: Array) -> tuple[Array, float]:
         direction = inverse @ (looks[above].mean(axis=0) - looks[~above].mean(axis=0))
     return direction, _best_level(looks @ direction)
 
-# %% ../../nbs/deep/02_sites.ipynb #302f4f55
+# %% ../../nbs/deep/02_sites.ipynb #a8c13050
 def is_shared(side: Array, owners: Array) -> bool:
     """Whether instances of one bag nearly always lie on the same `side`, or have one value."""
     sizes = np.bincount(owners)
     within = np.square(side - np.bincount(owners, side)[owners] / sizes[owners]).sum()
     return bool(within < (1 - SHARED_FROM) * side.var() * (len(side) - np.count_nonzero(sizes)))
+
+
+def best_cut(looks: Array, owners: Array, direction: Array) -> tuple[Array, float]:
+    within = _precision(looks - _means(looks, owners)[np.unique(owners, return_inverse=True)[1]])
+    shared, level = refined_cut(looks, within @ direction, within)
+    if is_shared(looks @ shared > level, owners):
+        return shared, level
+    return refined_cut(looks, direction, _precision(looks))
 
 # %% ../../nbs/deep/02_sites.ipynb #4b933687
 @dataclass(frozen=True)
@@ -139,7 +150,7 @@ def find_cuts(
         if len(np.unique(site[negative])) < 2:
             return None
         direction, p = site_contrast(x[negative], patient[negative], site[negative], rng)
-        direction, level = refined_cut(x[negative], direction)
+        direction, level = best_cut(x[negative], owners[negative], direction)
         above = x @ direction > level
         if min(len(np.unique(patient[negative & side])) for side in (above, ~above)) < MIN_PATIENTS:
             return None

@@ -48,12 +48,15 @@ class Votes(nn.Module):
         self.rate = nn.Parameter(start)  # logit(π)
         self.shift = nn.Parameter(torch.tensor(0.0))  # leaves the bag's threshold to its own loss
 
+    def overall_rate(self) -> Tensor:
+        """With strata, logit(π) over all of them."""
+        return (self.rate.new_tensor(self.shares) @ (10 * self.rate).sigmoid()).logit(1e-6)
+
     def forward(self, logits: Tensor, batch: Batch) -> Tensor:
         logits, rate = logits + 10 * self.shift, 10 * self.rate
         if self.shares:
-            overall = (rate.new_tensor(self.shares) @ rate.sigmoid()).logit(1e-6)
             rate = rate[batch.strata]
-            logits = logits + rate - overall
+            logits = logits + rate - self.overall_rate()
         votes = softplus(logits) - softplus(rate)
         y = batch.y[batch.bags.owners]
         prior = torch.zeros_like(votes) + batch.prior

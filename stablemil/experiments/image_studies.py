@@ -82,8 +82,8 @@ SIZES = {
     "gpu": {
         "images": Size(3, 200, EVERY),
         "colon": Size(3, 100, EVERY, cases=range(5)),
-        "sites": Size(3, 1000, _WITH_SITES, n_test=2000),
-        "starts": Size(10, 200, _PAIR),
+        "sites": Size(3, 1000, (PAPER, *_WITH_SITES), n_test=2000),
+        "starts": Size(30, 200, (PAPER, *_PAIR)),
         "coloured": Size(3, 1000, _MAX_POOLED, n_test=2000),
         "sensitivity": Size(3, 200, (MINET, ATTENTION, PAPER, OBJECTIVE, CAUSAL), (3, _SHIRT)),
         "targets": Size(3, 2000, _LEADS),
@@ -91,8 +91,8 @@ SIZES = {
     "full": {
         "images": Size(5, 2000, EVERY),
         "colon": Size(5, 100, EVERY, cases=range(5)),
-        "sites": Size(5, 4000, _WITH_SITES),
-        "starts": Size(50, 200, _PAIR),
+        "sites": Size(5, 4000, (PAPER, *_WITH_SITES)),
+        "starts": Size(50, 200, (PAPER, *_PAIR)),
         "coloured": Size(5, 4000, _MAX_POOLED),
         "sensitivity": Size(3, 2000, EVERY[:-1]),
         "targets": Size(5, 2000, _LEADS),
