@@ -16,12 +16,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
-from .image_studies import EVERY, SITED, UNSITED
+from .image_studies import EVERY, SITED, UNSITED, UNSKIPPED
 
 # %% ../../nbs/experiments/12_image_tables.ipynb #9a801b69
 _ORDER = [
     name + scoring
-    for name in (*EVERY[:-2], UNSITED, *SITED.values(), *EVERY[-2:])
+    for name in (*EVERY[:-2], UNSITED, *SITED.values(), UNSKIPPED, *EVERY[-2:])
     for scoring in ("", " (weights)")
 ]
 
