@@ -501,9 +501,8 @@ class DeepClassifier(BagClassifier):
         return super()._saved_state() | plain
 
     def _restore(self, state: dict[str, Any]) -> None:
+        self.vote_weight_, self.strata_ = 0.0, np.ones(1)  # older files lack these
         super()._restore(state)
-        vars(self).setdefault("vote_weight_", 0.0)  # older files lack these
-        vars(self).setdefault("strata_", np.ones(1))
         self.history_ = history_table(state["history_"])
         weights = {name: torch.tensor(array) for name, array in state["network_"].items()}
         with torch.random.fork_rng([]), own_precision():
