@@ -18,7 +18,7 @@ from stablemil import StableMIL
 from stablemil.baselines import MILES, MeanLogistic
 from stablemil.evaluation import audit as auditing
 from stablemil.evaluation import audit_model
-from stablemil.evaluation.support import find_witnesses
+from stablemil.evaluation.concepts import find_witnesses
 from stablemil.experiments.robustness import robustness_task
 
 SOURCES = ("digits-pixels", "newsgroups", "digits-gradients")

@@ -56,8 +56,7 @@ website:
               - baselines/04_misvm.ipynb
               - baselines/05_migraph.ipynb
               - baselines/06_density_ratio.ipynb
-              - baselines/08_mics.ipynb
-              - baselines/09_miki.ipynb
+              - baselines/08_weighted.ipynb
           - section: Deep models
             contents:
               - deep/index.ipynb
@@ -77,28 +76,18 @@ website:
           - section: Steps of the default
             contents:
               - stable/05_settings.ipynb
-              - stable/06_projection.ipynb
               - stable/07_views.ipynb
-              - stable/08_features.ipynb
-              - stable/09_folds.ipynb
               - stable/10_crossfit.ipynb
-              - stable/11_calibration.ipynb
-              - stable/12_pooling.ipynb
               - stable/13_scanning.ipynb
-              - stable/14_novelty.ipynb
               - stable/15_screening.ipynb
               - stable/16_basis.ipynb
               - stable/17_contest.ipynb
-              - stable/18_labels.ipynb
-              - stable/19_witnesses.ipynb
               - stable/20_search.ipynb
               - stable/21_kinds.ipynb
-              - stable/22_background.ipynb
               - stable/23_model.ipynb
               - stable/24_choice.ipynb
               - stable/25_large.ipynb
               - stable/27_evidence.ipynb
-              - stable/28_earlier.ipynb
           - section: The deep models
             contents:
               - deep/00_networks.ipynb
@@ -146,7 +135,6 @@ website:
               - evaluation/25_audit.ipynb
               - evaluation/21_concepts.ipynb
               - evaluation/23_interventions.ipynb
-              - evaluation/24_support.ipynb
           - section: The estimators' core
             contents:
               - core/00_validation.ipynb
@@ -156,7 +144,6 @@ website:
               - core/03_estimator.ipynb
               - core/05_several_classes.ipynb
               - core/07_kernels.ipynb
-              - core/08_scaling.ipynb
               - core/10_points.ipynb
               - core/12_values.ipynb
               - core/15_pipelines.ipynb

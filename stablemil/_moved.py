@@ -15,6 +15,8 @@ from types import ModuleType
 # %% ../nbs/moved.ipynb #d37769c0
 MOVED: dict[str, str] = {
     "baselines.mean_logistic": "baselines.simple",
+    "baselines.mics": "baselines.weighted",
+    "baselines.miki": "baselines.weighted",
     "baselines.miles_plus": "baselines.density_ratio",
     "baselines.sparse_fisher": "baselines.mifv",
     "baselines.summary_forest": "baselines.simple",
@@ -27,9 +29,10 @@ MOVED: dict[str, str] = {
     "core.causeless": "core.several_classes",
     "core.leaks": "core.cautions",
     "core.recipes": "core.pipelines",
+    "core.scaling": "core.points",
     "core.segments": "core.kernels",
     "core.steps": "core.saving",
-    "core.survey": "core.scaling",
+    "core.survey": "core.points",
     "core.transformer": "core.pipelines",
     "core.trees": "core.values",
     "core.two_class_methods": "core.several_classes",
@@ -71,6 +74,7 @@ MOVED: dict[str, str] = {
     "evaluation.fitting": "evaluation.protocols",
     "evaluation.looks": "evaluation.concepts",
     "evaluation.plots": "evaluation.statistics",
+    "evaluation.support": "evaluation.concepts",
     "evaluation.wording": "evaluation.findings",
     "experiments.ablation": "experiments.cohort_studies",
     "experiments.ceiling": "experiments.studies",
@@ -87,6 +91,16 @@ MOVED: dict[str, str] = {
     "images.geojson": "images.tiling",
     "images.new_images": "images.embedding",
     "images.strips": "images.reading",
+    "stable.background": "stable.choice",
+    "stable.calibration": "stable.crossfit",
+    "stable.earlier": "stable.model",
+    "stable.features": "stable.basis",
+    "stable.folds": "stable.crossfit",
+    "stable.labels": "stable.search",
+    "stable.novelty": "stable.screening",
+    "stable.pooling": "stable.scanning",
+    "stable.projection": "stable.views",
+    "stable.witnesses": "stable.search",
 }
 
 # %% ../nbs/moved.ipynb #46d59a9d

@@ -24,11 +24,9 @@ from .core.pipelines import layers
 from .core.saving import ModelFileError, put_together, read_checked, read_header
 from .core.values import Trees, Unpacker
 from .stable.default import StableMIL
-from .stable.earlier import Pooled
-from .stable.model import Model, Rule
+from .stable.model import Model, Pooled, Rule
 from .stable.paper import PaperStableMIL
-from .stable.pooling import Summary
-from .stable.scanning import Detector
+from .stable.scanning import Detector, Summary
 from .stable.views import View
 
 # %% ../nbs/loading.ipynb #39cb3ee0

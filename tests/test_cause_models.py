@@ -9,7 +9,7 @@ from scipy import sparse
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 from stablemil import Bags, PositiveClassWarning, StableMIL, WeakSignalWarning, instance_effects
-from stablemil.stable.folds import deal
+from stablemil.stable.crossfit import deal
 
 WIDTH = 10
 

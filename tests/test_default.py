@@ -15,7 +15,7 @@ from stablemil.data import CLASSIC_SETS, background_shift, load_classic, stain_s
 from stablemil.data.shifts import toy_instances
 from stablemil.stable.basis import make_bases
 from stablemil.stable.contest import Matching, contest
-from stablemil.stable.folds import Folds, make_cohort
+from stablemil.stable.crossfit import Folds, make_cohort
 from stablemil.stable.settings import Settings
 
 

@@ -30,7 +30,7 @@ from stablemil import (
 )
 from stablemil.baselines import MIKI, MiSVM
 from stablemil.core import streaming
-from stablemil.core.scaling import fit_scaling
+from stablemil.core.points import fit_scaling
 from stablemil.core.several_classes import find_causeless
 from stablemil.data.slides import SlideBags
 from stablemil.evaluation import cross_validate_bags, diagnose, evaluate_fitted, leave_one_site_out

@@ -39,6 +39,10 @@ def test_sidebar_names_each_notebook_once():
     assert Counter(listed) == Counter(path.relative_to(NBS).as_posix() for path in NOTEBOOKS)
 
 
+def test_the_site_stays_short():
+    assert len(NOTEBOOKS) <= 130
+
+
 def test_no_two_notebooks_make_the_same_page():
     pages = Counter(nbpath2html(path) for path in NOTEBOOKS)  # drops the number in front
     assert [page for page, count in pages.items() if count > 1] == []

@@ -7,14 +7,14 @@ __all__ = ['MICS', 'MIKI', 'MILES', 'MILESPlus', 'MeanLogistic', 'MiFV', 'MiGrap
 
 # %% ../../nbs/baselines/index.ipynb #ccbc722d
 from .density_ratio import MILESPlus as MILESPlus
-from .mics import MICS as MICS
 from .mifv import MiFV as MiFV
 from .migraph import MiGraph as MiGraph
-from .miki import MIKI as MIKI
 from .miles import MILES as MILES
 from .misvm import MiSVM as MiSVM
 from .simple import MeanLogistic as MeanLogistic
 from .simple import SummaryForest as SummaryForest
+from .weighted import MICS as MICS
+from .weighted import MIKI as MIKI
 
 # %% ../../nbs/baselines/index.ipynb #ef6c10cc
 _all_ = [

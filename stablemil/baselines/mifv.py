@@ -24,8 +24,7 @@ from torch import Tensor
 
 from ..core.estimator import BagClassifier
 from ..core.kernels import Points, SparseRows, blocks, pair_margins, total_variance
-from ..core.points import Space, stored
-from ..core.scaling import Scale
+from ..core.points import Scale, Space, stored
 from ..core.several_classes import Treatment
 from ..core.streaming import check_memory, even_rows, for_sklearn
 from ..core.validation import BagsLike, check_positive

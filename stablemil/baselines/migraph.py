@@ -18,8 +18,15 @@ from torch import Tensor
 
 from ..core.estimator import BagClassifier
 from ..core.kernels import Points, Segments, blocks, filled, gaussian_kernel, kernel_product
-from ..core.points import Space, by_bag, joined, kernel_expansion, stored, within_limit
-from ..core.scaling import Scale
+from stablemil.core.points import (
+    Scale,
+    Space,
+    by_bag,
+    joined,
+    kernel_expansion,
+    stored,
+    within_limit,
+)
 from ..core.several_classes import Treatment
 from ..core.streaming import PIECE_NUMBERS, bag_runs, check_memory
 from ..core.validation import BagsLike, check_choice, check_positive

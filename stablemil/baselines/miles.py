@@ -26,8 +26,7 @@ from stablemil.core.kernels import (
     local_scales,
     squared_distances,
 )
-from ..core.points import Space, stored
-from ..core.scaling import Scale
+from ..core.points import Scale, Space, stored
 from ..core.several_classes import Treatment
 from ..core.validation import BagsLike, check_positive
 from ..data.bags import Array, Bags

@@ -23,8 +23,7 @@ from stablemil.core.kernels import (
     kernel_product,
     top_rows,
 )
-from ..core.points import Space, kernel_expansion, stored, within_limit
-from ..core.scaling import Scale
+from ..core.points import Scale, Space, kernel_expansion, stored, within_limit
 from ..core.several_classes import Treatment
 from ..core.streaming import dense, even_rows, for_sklearn
 from ..core.validation import BagsLike, check_choice, check_positive, instance_limit

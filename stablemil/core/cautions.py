@@ -11,8 +11,8 @@ import pandas as pd
 from scipy.special import gammaln
 from scipy.stats import chi2_contingency, rankdata
 
+from .points import common_columns, sums_and_extremes
 from .ranges import feature_name
-from .scaling import common_columns, sums_and_extremes
 from .streaming import PIECE_NUMBERS, dense, pieces, ranges, thinned
 from .validation import CautionWarning
 from ..data.bags import Array, Bags

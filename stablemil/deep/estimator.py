@@ -32,7 +32,7 @@ from torch import Tensor, nn
 
 from ..core.estimator import BagClassifier
 from ..core.kernels import Segments, own_precision, resolve_device
-from ..core.scaling import Scale, fit_scaling
+from ..core.points import Scale, fit_scaling
 from ..core.several_classes import ASSOCIATED_FROM, best_rows, effect_interval, whereabouts
 from ..core.streaming import bag_runs, even_rows
 from stablemil.core.validation import (

@@ -39,6 +39,9 @@ from stablemil.evaluation.concepts import (
     find_clusters,
     find_kinds,
     find_look,
+    find_witnesses,
+    holders_of,
+    judge,
     leads,
     sample_of,
     shares_of,
@@ -57,9 +60,8 @@ from stablemil.evaluation.interventions import (
 )
 from .pictures import thumbnails
 from .significance import metrics_table
-from .support import find_witnesses, holders_of, judge
 from .template import page_template
-from ..stable.calibration import auc
+from ..stable.crossfit import auc
 from ..stable.evidence import whereabouts
 
 # %% ../../nbs/evaluation/25_audit.ipynb #c91a9c6e

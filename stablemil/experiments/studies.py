@@ -23,13 +23,12 @@ from sklearn.model_selection import GridSearchCV, StratifiedKFold
 from sklearn.svm import SVC
 
 from ..baselines.density_ratio import MILESPlus
-from ..baselines.mics import MICS
 from ..baselines.mifv import MiFV
 from ..baselines.migraph import MiGraph
-from ..baselines.miki import MIKI
 from ..baselines.miles import MILES
 from ..baselines.misvm import MiSVM
 from ..baselines.simple import MeanLogistic, SummaryForest
+from ..baselines.weighted import MICS, MIKI
 from ..core.estimator import BagClassifier
 from ..core.kernels import as_tensor, bag_maxima, kernel_product
 from ..core.pipelines import layers

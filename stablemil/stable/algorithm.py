@@ -15,22 +15,29 @@ from scipy.special import logit
 from torch import Tensor
 
 from ..core.streaming import thinned
-from .background import Rest, fit_rest, is_background, is_refuted
 from .basis import Basis, make_bases
-from .calibration import auc, trust
-from .choice import Candidate, by_kinds, by_witness, choose, may_need_both
+from stablemil.stable.choice import (
+    Candidate,
+    Rest,
+    by_kinds,
+    by_witness,
+    choose,
+    fit_rest,
+    is_background,
+    is_refuted,
+    may_need_both,
+)
 from .contest import overlap_weights
+from .crossfit import Cohort, auc, trust, within_sites
 from .evidence import cause_share
-from .folds import Cohort, within_sites
 from .kinds import fit_kinds
 from .large import hunt, narrowed, widened
 from .model import Background, Model, Rule, unpooled
-from .pooling import Summary
-from .projection import project_rows
-from .scanning import Detector, held_out_scores
+from .scanning import Detector, Summary, held_out_scores
 from .screening import WorkingSet, bags_that_fit, random_sample
 from .search import bag_propensity, finish, search
 from .settings import CLEAR_GAIN, GLANCE, GOOD_ENOUGH, Settings
+from .views import project_rows
 
 # %% ../../nbs/stable/26_algorithm.ipynb #0a1a50b3
 def learn(cohort: Cohort, settings: Settings, rng: RandomState) -> Model:

@@ -15,9 +15,7 @@ from scipy.special import expit, logit
 from torch import Tensor
 
 from ..data.bags import Array
-from .calibration import calibrate
-from .crossfit import CrossFitRidge
-from .folds import Folds
+from .crossfit import CrossFitRidge, Folds, calibrate
 from stablemil.stable.settings import (
     FULL_SUSPICION,
     LEAST_PROPENSITY,

@@ -18,7 +18,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from ..core.estimator import BagClassifier
 from ..core.kernels import resolve_device
-from ..core.scaling import Scale
+from ..core.points import Scale
 from ..core.several_classes import Treatment, best_rows
 from stablemil.core.validation import (
     BagsLike,
@@ -33,12 +33,10 @@ from stablemil.core.validation import (
 )
 from ..data.bags import Array, Bags
 from .algorithm import learn
-from .calibration import auc
-from .earlier import upgraded
+from .crossfit import auc, make_cohort
 from .effects import built_treatment
 from .evidence import evidence_table
-from .folds import make_cohort
-from .model import Model, describe, margins, score_instances, treatment
+from .model import Model, describe, margins, score_instances, treatment, upgraded
 from .paper import PaperStableMIL
 from .settings import CLEAR_GAIN, WEAK, Settings
 

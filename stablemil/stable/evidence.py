@@ -17,8 +17,7 @@ from ..core.several_classes import ASSOCIATED_FROM, effect_interval
 from ..core.several_classes import whereabouts as whereabouts
 from ..data.bags import Array, Bags
 from .model import Model, Rule, unpooled
-from .pooling import Summary
-from .scanning import detect, poolings_of, scan
+from .scanning import Summary, detect, poolings_of, scan
 from .settings import WEAK
 
 # %% ../../nbs/stable/27_evidence.ipynb #be217d4f

@@ -15,10 +15,9 @@ from torch import Tensor
 from ..data.bags import Array
 from .basis import Basis
 from .contest import site_weights
-from .folds import Folds, within_sites
-from .labels import excess
-from .pooling import Pooling
-from .scanning import Detector
+from .crossfit import Folds, within_sites
+from .scanning import Detector, Pooling
+from .search import excess
 from stablemil.stable.settings import (
     KIND_LEVEL,
     KIND_SHARPNESS,

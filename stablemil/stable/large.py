@@ -17,10 +17,8 @@ from numpy.typing import ArrayLike
 from ..core.parallel import each_group
 from ..data.bags import Array, Bags
 from .basis import make_bases
-from .folds import Cohort
+from .crossfit import Cohort
 from .model import Model
-from .novelty import learn_novelty, random_rows, scouts
-from .projection import Projection, principal_axes, project_rows
 from stablemil.stable.scanning import (
     Detector,
     Scorer,
@@ -29,10 +27,17 @@ from stablemil.stable.scanning import (
     one_by_one,
     top_positions,
 )
-from .screening import WorkingSet, bags_that_fit, quota
-from .search import Field, search
+from stablemil.stable.screening import (
+    WorkingSet,
+    bags_that_fit,
+    learn_novelty,
+    quota,
+    random_rows,
+    scouts,
+)
+from .search import Field, search, sharpen
 from .settings import REDUCED_BYTES, SCREEN_LANDMARKS, SCREENS, Settings
-from .witnesses import sharpen
+from .views import Projection, principal_axes, project_rows
 
 # %% ../../nbs/stable/25_large.ipynb #6d3a6852
 def first_look(cohort: Cohort, settings: Settings, rng: RandomState) -> WorkingSet:

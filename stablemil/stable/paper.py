@@ -23,8 +23,7 @@ from torch import Tensor
 from ..baselines.mifv import MiFV
 from ..baselines.miles import PrototypeClassifier, Prototypes, similarities
 from ..core.kernels import Points, local_scales
-from ..core.points import Space, stored
-from ..core.scaling import Scale
+from ..core.points import Scale, Space, stored
 from ..core.streaming import gather
 from ..core.validation import BagsLike, CautionWarning, check_positive
 from ..data.bags import Array, Bags
