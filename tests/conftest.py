@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 
 # Test processes run side by side, and threads that compete for cores slow them many times over.
@@ -11,6 +12,18 @@ from stablemil.data.shifts import toy_task
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+# Importing these takes longer than most notebooks do, so notebooks and workers fork from a process
+# that has. One that is not installed is passed over.
+PRELOADED = [
+    *("nbdev.test", "torch", "torch._dynamo", "seaborn", "matplotlib.pyplot", "fastcore.test"),
+    *("sklearn.model_selection", "sklearn.svm", "sklearn.cluster", "sklearn.datasets"),
+    *("sklearn.ensemble", "distributed", "timm", "stablemil.stable.default"),
+    *("stablemil.evaluation.audit", "stablemil.evaluation.out_of_fold"),
+    *("stablemil.experiments.runner", "stablemil.images.embedding"),
+]
+if "forkserver" in multiprocessing.get_all_start_methods():
+    multiprocessing.set_forkserver_preload(PRELOADED)
 
 REAL_FILES = (
     "classic/prtools/musk1.mat",

@@ -19,6 +19,7 @@ from stablemil.core.estimator import BagClassifier
 from stablemil.core.validation import check_bags
 from stablemil.data import load_newsgroups, topic_features
 from stablemil.evaluation import (
+    cross_val_explain,
     cross_validate_bags,
     evaluate_fitted,
     leave_one_site_out,
@@ -211,6 +212,29 @@ def test_only_missing_seeds_are_filled_in():
     seeds = [fit["seed"] for fit in Spy.fits]
     assert seeds[:4] == [7] * 4 and None not in seeds and len(set(seeds[4:])) == 2
     assert methods["none"][-1].random_state is None
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, make_pipeline])
+def test_each_test_bag_is_scored_once(wrap, monkeypatch):
+    scored, margins = [], Spy._margins
+
+    def counted(self, bags):
+        scored.extend(numbers(bags))
+        return margins(self, bags)
+
+    monkeypatch.setattr(Spy, "_margins", counted)
+    cross_validate_bags({"spy": wrap(Spy())}, BAGS, Y, n_folds=3)
+    cross_val_explain(wrap(Spy()), BAGS, Y, n_folds=3)
+    assert np.bincount(scored).tolist() == [2] * N
+
+
+def test_a_subclass_that_calls_bags_in_its_own_way_is_asked():
+    class Contrary(Spy):
+        def predict(self, bags):
+            return 1 - super().predict(bags)
+
+    metrics = evaluate_fitted(Contrary().fit(BAGS, Y), BAGS, Y)
+    assert metrics == {"accuracy": 0, "balanced_accuracy": 0, "auc": 1}
 
 
 def test_processes_do_not_change_the_results(task):

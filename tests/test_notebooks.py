@@ -25,16 +25,8 @@ NOTEBOOKS = [
 ]
 
 
-# Importing these takes longer than most notebooks do, so each one forks from a process that has.
-PRELOADED = [
-    *("nbdev.test", "torch", "torch._dynamo", "seaborn", "matplotlib.pyplot", "fastcore.test"),
-    *("sklearn.model_selection", "sklearn.svm", "sklearn.cluster", "sklearn.datasets"),
-]
-
-
 def run(notebook, has_real_data, **environment):
     context = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
-    context.set_forkserver_preload(PRELOADED)
     flags = {"force_flags" if has_real_data else "skip_flags": ["realdata"]}
     setting = f"import os; os.environ.update({environment!r})"
     with ProcessPoolExecutor(1, context, exec, (setting,)) as process:

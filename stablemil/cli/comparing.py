@@ -11,6 +11,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import ExitStack
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -35,12 +36,15 @@ from stablemil.cli.reading import (
     Device,
     File,
     Flags,
+    Jobs,
     Obs,
     PosLabel,
+    Scheduler,
     Seed,
     Sensitivity,
     Settings,
     blaming,
+    check_jobs,
     for_bags,
     known_labels,
     make_models,
@@ -49,6 +53,7 @@ from stablemil.cli.reading import (
     read_labelled,
     reads_bags,
     set_pos_label,
+    sharing,
 )
 
 # %% ../../nbs/cli/05_comparing.ipynb #055c8360
@@ -241,6 +246,8 @@ def evaluate(
     settings: Settings = None,
     seed: Seed = 0,
     device: Device = "auto",
+    jobs: Jobs = 1,
+    scheduler: Scheduler = None,
 ) -> None:
     """Compare methods on bags that they were not trained on.
 
@@ -268,7 +275,10 @@ def evaluate(
     protocols = _protocols(by, reading.bags, reading.y, folds)
     options = {"n_folds": folds, "random_state": seed}
     finished: dict[Protocol, list[Any]] = {protocol: [] for protocol in protocols}
-    try:
+    with ExitStack() as stack:
+        stack.enter_context(sharing(jobs, scheduler))
+        if output is not None:
+            stack.callback(_write_runs, finished, path)
         if predictions or report or obs or sensitivity:
             name, model = next(iter(models.items()))
             first = next(iter(protocols))
@@ -289,9 +299,6 @@ def evaluate(
             finally:
                 if done:
                     show(f"{protocols[protocol]}\n{summary(pd.concat(done))}\n")
-    finally:
-        if output is not None:
-            _write_runs(finished, path)
     if any(len(done) < len(models) for done in finished.values()):
         raise typer.Exit(1)
 
@@ -343,6 +350,8 @@ def audit(
         str | None, typer.Option(metavar="LABEL", help="The class whose bags hold a cause.")
     ] = None,
     seed: Seed = 0,
+    jobs: Jobs = 1,
+    scheduler: Scheduler = None,
 ) -> None:
     """Find the shortcuts that a fitted model leans on, in labelled bags.
 
@@ -366,7 +375,10 @@ def audit(
     if pos_label and named is None:
         raise typer.BadParameter(f"{pos_label!r} is none of the labels", param_hint="--pos-label")
     say("Auditing...")
-    found = audit_model(audited, reading.bags, y, random_state=seed, kinds=kinds, pos_label=named)
+    with sharing(jobs, scheduler):
+        found = audit_model(
+            audited, reading.bags, y, random_state=seed, kinds=kinds, pos_label=named
+        )
     typer.echo(repr(found))
     if output is not None:
         write_result(found.concepts, output, "the concepts")
@@ -420,14 +432,13 @@ def reproduce(
     rerun: Annotated[
         bool, typer.Option("--rerun", help="First delete the chosen methods' stored runs.")
     ] = False,
-    jobs: Annotated[int, typer.Option(min=-1, help="Worker processes; -1 for one per core.")] = 1,
+    jobs: Jobs = 1,
     results: Annotated[
         Path, typer.Option(file_okay=False, help="Runs are stored in RESULTS/PROFILE/STUDY.tsv.")
     ] = Path("results"),
 ) -> None:
     """Rerun the papers' experiments and ours. Runs that are stored already are kept."""
-    if jobs == 0:
-        raise typer.BadParameter("give at least 1, or -1 for one per core", param_hint="--jobs")
+    check_jobs(jobs)
     check_outputs({"--results": (results / profile, Kind.folder)})
     typer.echo("Loading libraries...", err=True)
     from stablemil import experiments

@@ -34,9 +34,11 @@ from stablemil.cli.reading import (
     Device,
     File,
     Flags,
+    Jobs,
     ModelFile,
     Obs,
     PosLabel,
+    Scheduler,
     Seed,
     Sensitivity,
     Settings,
@@ -52,6 +54,7 @@ from stablemil.cli.reading import (
     read_quietly,
     reads_bags,
     set_pos_label,
+    sharing,
 )
 from ..data.files.request import count, some
 
@@ -74,6 +77,8 @@ def embed(
     ] = False,
     device: Annotated[str, typer.Option(help="cpu, cuda, or auto for a GPU if any.")] = "auto",
     batch_size: Annotated[int, typer.Option(min=1, help="Tiles to encode at once.")] = 32,
+    jobs: Jobs = 1,
+    scheduler: Scheduler = None,
 ) -> None:
     """Turn slides or images into features, one .h5 file each.
 
@@ -87,16 +92,17 @@ def embed(
     from stablemil import images
     from stablemil.images.encoders import DEFAULT_ENCODER
 
-    done = images.embed(
-        folder,
-        output,
-        encoder or DEFAULT_ENCODER,
-        tile,
-        mpp or None,
-        keep_blank=keep_blank,
-        device=device,
-        batch_size=batch_size,
-    )
+    with sharing(jobs, scheduler):
+        done = images.embed(
+            folder,
+            output,
+            encoder or DEFAULT_ENCODER,
+            tile,
+            mpp or None,
+            keep_blank=keep_blank,
+            device=device,
+            batch_size=batch_size,
+        )
     say(f"{output} has {done}. The encoder is {done.recipe['encoder']}.")
     if done.failed:
         names = some(done.failed, most=len(done.failed))

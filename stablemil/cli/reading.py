@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['FILE_HELP', 'Obs', 'File', 'ModelFile', 'METHODS', 'Setting', 'METHOD_NAMES', 'Settings', 'PosLabel', 'Sensitivity',
-           'Seed', 'Device', 'Flags', 'reads_bags', 'read_quietly', 'pooled', 'read', 'read_labelled', 'match_label',
-           'known_labels', 'method_name', 'parse_setting', 'describe_parameters', 'make_models', 'blaming',
-           'set_pos_label', 'for_bags', 'describe_classes']
+           'Seed', 'Device', 'Jobs', 'Scheduler', 'Flags', 'reads_bags', 'read_quietly', 'pooled', 'read',
+           'read_labelled', 'match_label', 'known_labels', 'method_name', 'parse_setting', 'describe_parameters',
+           'make_models', 'blaming', 'set_pos_label', 'for_bags', 'describe_classes', 'check_jobs', 'sharing']
 
 # %% ../../nbs/cli/01_reading.ipynb #a6d64bbe
 import ast
@@ -25,7 +25,7 @@ from typing import Annotated, Any
 import typer
 
 from .console import say
-from ..data.files.request import LAYOUTS, Request, count
+from ..data.files.request import LAYOUTS, Request, count, optional
 
 # %% ../../nbs/cli/01_reading.ipynb #c998f893
 def _flag(text: str, *names: str, **settings: Any) -> Any:
@@ -420,3 +420,34 @@ Sensitivity = Annotated[
 ]
 Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Seeds every random choice.")]
 Device = Annotated[str, typer.Option(help="auto, cpu or cuda.")]
+
+# %% ../../nbs/cli/01_reading.ipynb #a06af471
+Jobs = Annotated[int, typer.Option(min=-1, help="Worker processes; -1 for one per core.")]
+Scheduler = Annotated[
+    str | None,
+    typer.Option(metavar="ADDRESS", help="Use a Dask cluster, such as tcp://scheduler:8786."),
+]
+
+
+def check_jobs(jobs: int) -> None:
+    if jobs == 0:
+        raise typer.BadParameter("give at least 1, or -1 for one per core", param_hint="--jobs")
+
+
+@contextmanager
+def sharing(jobs: int, scheduler: str | None) -> Iterator[None]:
+    """Send the work of a block where `--jobs` or `--scheduler` says."""
+    check_jobs(jobs)
+    from joblib import parallel_config
+
+    if scheduler is None:
+        with parallel_config(n_jobs=jobs):
+            yield
+        return
+    if jobs != 1:
+        raise typer.BadParameter("leave it out with --scheduler", param_hint="--jobs")
+    with (
+        optional("distributed", "dask").Client(scheduler) as client,
+        parallel_config("dask", client=client),
+    ):
+        yield

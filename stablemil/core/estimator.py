@@ -207,7 +207,9 @@ class BagClassifier(ClassifierMixin, BaseEstimator, ABC):
 
     def predict(self, bags: BagsLike) -> Array:
         """One label per bag, of the kind given to `fit`."""
-        decisions = self.decision_function(bags)
+        return self._labels_from(self.decision_function(bags))
+
+    def _labels_from(self, decisions: Array) -> Array:
         if self.decision_threshold_ is not None:
             column = self.classes_.tolist().index(self.pos_label_)
             is_positive = expit(decisions if column else -decisions) >= self.decision_threshold_
@@ -218,7 +220,9 @@ class BagClassifier(ClassifierMixin, BaseEstimator, ABC):
 
     def predict_proba(self, bags: BagsLike) -> Array:
         """The logistic function, or softmax, of the margins, with one column per class."""
-        decisions = self.decision_function(bags)
+        return self._chances_from(self.decision_function(bags))
+
+    def _chances_from(self, decisions: Array) -> Array:
         if decisions.ndim == 1:
             return np.column_stack([expit(-decisions), expit(decisions)])
         return softmax(decisions * np.isin(self.classes_, self.pos_label_), axis=1)

@@ -10,7 +10,7 @@ __all__ = ['WITNESS', 'LOOK', 'MAX_KINDS', 'TIMES_MORE', 'PLAIN_AUC', 'MAX_DONOR
 # %% ../../nbs/evaluation/25_audit.ipynb #fa67422d
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import compress
 from os import PathLike
 from typing import Any
@@ -21,6 +21,7 @@ from numpy.typing import ArrayLike
 from sklearn.utils import check_random_state
 
 import stablemil
+from ..core.parallel import map_bags
 from ..core.streaming import gather, pieces
 from stablemil.core.validation import (
     BagsLike,
@@ -34,6 +35,7 @@ from ..data.files.request import count
 from ..data.files.writing import atomic
 from stablemil.evaluation.concepts import (
     CLEAR_LEAD,
+    Clusters,
     Look,
     bag_offsets,
     find_clusters,
@@ -76,10 +78,14 @@ def _own_kinds(kinds: Any, bags: Bags) -> tuple[Array, list[str]]:
     if len(kinds) == bags.n_instances and np.ndim(next(iter(kinds))) == 0:
         kinds = np.asarray(kinds, dtype=object)
     flat = pd.Series(np.concatenate(check_instance_labels(kinds, bags)), dtype=object)
-    codes, names = pd.factorize(flat.fillna("not given").astype(str), sort=True)
+    codes, names = pd.factorize(flat.astype(str).where(flat.notna(), "not given"), sort=True)
     if not 1 < len(names) <= MAX_KINDS:
         raise ValueError(f"There are {len(names)} kinds, but an audit takes 2 to {MAX_KINDS}.")
     return codes, names.tolist()
+
+
+def _nearest(clusters: Clusters, bags: Bags) -> Array:
+    return np.concatenate([clusters.nearest(table) for _, table in pieces(bags)])
 
 
 def _named_kinds(found: Array) -> tuple[Array, list[str]]:
@@ -561,6 +567,7 @@ def audit_model(
     groups: ArrayLike | None = None,
     kinds: Any = None,
     pos_label: Any = None,
+    n_jobs: int | None = None,
 ) -> Audit:
     """Find the shortcuts that a fitted model leans on. It is only called, never changed.
 
@@ -571,6 +578,8 @@ def audit_model(
     - `kinds`: your own, such as cell types or marked tiles: one value for each instance, or the
       name of an annotation. By default they are found.
     - `pos_label`: the class whose bags hold a cause. With more than two, the one to audit.
+    - `n_jobs`: how many processes ask the model at once, as in joblib. Inside its
+      `parallel_config("dask")`, the cluster does.
     """
     bags = check_bags(bags)
     labels = check_per_bag(y, bags, "label")
@@ -584,7 +593,7 @@ def audit_model(
     rng = np.random.default_rng(seed)
 
     # 1. Ask the model, and find what the labels point to without it.
-    box = black_box(model, bags, labels, pos_label)
+    box = black_box(model, bags, labels, pos_label, n_jobs)
     positive = labels == box.pos_label
     right = (box.chances >= box.threshold) == positive
     witnesses = find_witnesses(bags, positive, patients, seed)
@@ -593,7 +602,7 @@ def audit_model(
     # 2. Find the concepts: a look of whole bags, and kinds of instance.
     sample, rows = sample_of(bags)
     clusters = find_clusters(sample, seed)
-    nearest = np.concatenate([clusters.nearest(table) for _, table in pieces(bags)])
+    nearest = np.concatenate(map_bags(partial(_nearest, clusters), bags))
     offsets = bag_offsets(sample, np.where(is_witness, -1, nearest)[rows])
     look = None if bags.is_sparse else find_look(offsets, positive)
     if own is None:

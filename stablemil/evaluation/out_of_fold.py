@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import islice
 from os import PathLike
 from typing import Any, Literal
 
@@ -23,6 +24,7 @@ from sklearn.base import clone
 
 from ..core.cautions import find_cautions
 from ..core.estimator import BagClassifier
+from ..core.parallel import n_workers, spread
 from ..core.pipelines import as_it_sees, causal_labels, layers, outline, readable, subset
 from ..core.ranges import OutlierWarning, describe_unfamiliar, unfamiliar
 from ..core.several_classes import best_rows
@@ -49,6 +51,7 @@ from stablemil.evaluation.findings import (
     instance_evidence,
     verdict,
 )
+from .metrics import Answers
 from .pictures import draw_curves, draw_shares, shares_height
 from stablemil.evaluation.protocols import (
     Plan,
@@ -71,32 +74,35 @@ from stablemil.evaluation.significance import (
 from ..stable.evidence import whereabouts
 
 # %% ../../nbs/evaluation/13_out_of_fold.ipynb #4557790c
+@dataclass(frozen=True)
+class _Fold:
+    model: Any
+    chances: Array  # of its test bags
+    is_odd: Array  # whether each of those is unfamiliar
+
+
+def _fold(answers: Answers) -> _Fold:
+    core, seen = answers.inside
+    is_odd = np.zeros(len(answers.layout), dtype=bool)
+    if isinstance(core, BagClassifier):
+        is_odd = unfamiliar(check_bags(seen, core), core)
+    return _Fold(answers.model, answers.of("predict_proba"), is_odd)
+
+
 def _fit_folds(
     method: Any, study: Study, plan: Plan, n_jobs: int | None
-) -> list[tuple[dict[str, Any], Any]]:
+) -> list[tuple[dict[str, Any], _Fold]]:
     name = type(layers(method)[-1]).__name__
-    runs = list(run_plan({name: method}, study, plan, "data", n_jobs))
-    guesses = [tuple(causal_labels(model)) for _, model in runs]
+    runs = list(run_plan({name: method}, study, plan, "data", n_jobs, _fold))
+    guesses = [tuple(causal_labels(fold.model)) for _, fold in runs]
     ((agreed, _),) = Counter(guesses).most_common(1)
-    for fold, guess in enumerate(guesses):
-        if guess != agreed:
-            told = clone(method)
-            layers(told)[-1].set_params(pos_label=list(agreed))
-            (runs[fold],) = run_plan({name: told}, study, [plan[fold]], "data", None)
+    if odd := [number for number, guess in enumerate(guesses) if guess != agreed]:
+        told = clone(method)
+        layers(told)[-1].set_params(pos_label=list(agreed))
+        again = run_plan({name: told}, study, [plan[i] for i in odd], "data", n_jobs, _fold)
+        for number, run in zip(odd, again, strict=True):
+            runs[number] = run
     return runs
-
-
-def _predict(models: list[Any], folds: Array, bags: Any) -> tuple[Array, Array]:
-    """Each bag's probabilities, and whether it is unfamiliar, under the model of its fold."""
-    chances = np.empty((len(folds), len(models[0].classes_)))
-    is_odd = np.zeros(len(folds), dtype=bool)
-    for fold, model in enumerate(models):
-        own = np.flatnonzero(folds == fold)
-        core, seen = as_it_sees(model, subset(bags, own))
-        chances[own] = core.predict_proba(seen)
-        if isinstance(core, BagClassifier):
-            is_odd[own] = unfamiliar(check_bags(seen, core), core)
-    return chances, is_odd
 
 
 def _describe(models: list[Any], name: Any) -> str:
@@ -122,18 +128,27 @@ def _explain(models: list[Any], folds: Array, bags: Any, layout: Bags, name: Any
     return pd.DataFrame(whereabouts(layout)).join(pd.concat(parts))
 
 
+def _tables(
+    models: list[Any], folds: Array, bags: Any, layout: Bags, causal: list[Any]
+) -> list[pd.DataFrame]:
+    with already_said():
+        return [_explain(models, folds, bags, layout, name) for name in causal]
+
+
 def _parts(
-    models: list[Any], folds: Array, bags: Any, layout: Bags, calls: Calls
+    models: list[Any], folds: Array, bags: Any, layout: Bags, calls: Calls, n_jobs: int | None
 ) -> Iterator[Part]:
-    for run in bag_runs(layout, PART_INSTANCES):
-        some = layout[run]
-        given = some if isinstance(bags, Bags) else subset(bags, np.arange(len(layout))[run])
-        with already_said():
-            tables = [_explain(models, folds[run], given, some, name) for name in calls.causal]
-        for name, table in zip(calls.causal, tables, strict=True):
-            if name not in calls.found and "role" in table:
-                table["role"] = "unrelated"
-        yield Part(run.start, some, some.coords, tables)
+    runs = bag_runs(layout, PART_INSTANCES)
+    while wave := [(run, layout[run]) for run in islice(runs, n_workers(n_jobs))]:
+        work = []
+        for run, some in wave:
+            given = some if isinstance(bags, Bags) else subset(bags, np.arange(len(layout))[run])
+            work.append((models, folds[run], given, some, calls.causal))
+        for (run, some), tables in zip(wave, list(spread(_tables, work, n_jobs)), strict=True):
+            for name, table in zip(calls.causal, tables, strict=True):
+                if name not in calls.found and "role" in table:
+                    table["role"] = "unrelated"
+            yield Part(run.start, some, some.coords, tables)
 
 # %% ../../nbs/evaluation/13_out_of_fold.ipynb #eeef2b3e
 @dataclass(frozen=True, repr=False, eq=False)
@@ -333,8 +348,10 @@ def cross_val_explain(
         folds[test] = fold
     with already_said():
         runs = _fit_folds(method, study, plan, n_jobs)
-        models = [model for _, model in runs]
-        chances, is_odd = _predict(models, folds, study.bags)
+    models = [fitted.model for _, fitted in runs]
+    chances, is_odd = np.empty((len(labels), len(classes))), np.empty(len(labels), dtype=bool)
+    for fold, (_, fitted) in enumerate(runs):
+        chances[folds == fold], is_odd[folds == fold] = fitted.chances, fitted.is_odd
     causal = causal_labels(models[0])
     columns = [classes.tolist().index(name) for name in causal]
     threshold = thresholds = None
@@ -377,7 +394,7 @@ def cross_val_explain(
         design,
         calls,
         layout,
-        partial(_parts, models, folds, study.bags, layout, calls),
+        partial(_parts, models, folds, study.bags, layout, calls, n_jobs),
     )
 
 # %% ../../nbs/evaluation/13_out_of_fold.ipynb #a117091c

@@ -27,12 +27,11 @@ import pandas as pd
 import torch
 from filelock import FileLock
 from joblib import Parallel, delayed, parallel_config
-from joblib.parallel import get_active_backend
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 import stablemil
-from ..core.parallel import task
+from ..core.parallel import on_dask, spread
 from ..data.files.writing import atomic
 
 # %% ../../nbs/experiments/01_runner.ipynb #e8e31cce
@@ -251,29 +250,28 @@ _last_built: dict[str, Any] = {}
 
 
 def _build_and_run(token: str, build: Callable[[], Any], row: Row, method: Method) -> Row | str:
-    with parallel_config("sequential"):  # or a method's own joblib calls would fan out
-        try:
-            if (data := _last_built.get(token)) is None:
-                _last_built.clear()
-                with one_thread():
-                    data = _last_built[token] = build()
-        except Exception as error:
-            return _failure(row, error)
-        return _run(row | {"hardware": hardware(), "commit": code_commit()}, method, data)
+    try:
+        if (data := _last_built.get(token)) is None:
+            _last_built.clear()
+            with one_thread():
+                data = _last_built[token] = build()
+    except Exception as error:
+        return _failure(row, error)
+    return _run(row | {"hardware": hardware(), "commit": code_commit()}, method, data)
 
 
 def _results(plan: Plan, n_jobs: int) -> Iterator[Row | str]:
-    options = {"n_jobs": n_jobs, "return_as": "generator_unordered", "batch_size": 1}
-    if n_jobs != 1 and type(get_active_backend()[0]).__name__ == "DaskDistributedBackend":
+    if n_jobs != 1 and on_dask():
         call = uuid.uuid4().hex
-        yield from Parallel(**options)(
-            task(_build_and_run, f"{call}-{number}", trial.build, row, method)
+        calls = (
+            (f"{call}-{number}", trial.build, row, method)
             for number, (trial, runs) in enumerate(plan)
             for row, method in runs
         )
+        yield from spread(_build_and_run, calls, ordered=False)
     else:
         with parallel_config("loky", inner_max_num_threads=1, max_nbytes=None):
-            yield from Parallel(**options)(_jobs(plan))
+            yield from Parallel(n_jobs, return_as="generator_unordered", batch_size=1)(_jobs(plan))
 
 # %% ../../nbs/experiments/01_runner.ipynb #6aa32528
 def run_trials(

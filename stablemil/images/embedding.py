@@ -14,7 +14,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from itertools import chain, islice
 from numbers import Integral, Real
 from pathlib import Path
@@ -25,6 +25,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
+from ..core.parallel import n_workers, spread
 from ..core.validation import check_positive, warn_user
 from ..data.bags import Array, Bags
 from ..data.files.request import count, option, some
@@ -82,6 +83,11 @@ def _remember(encoder: Encoder) -> None:
 _LEFT_BY_A_KILL = "." + "[0-9a-f]" * 8 + ".*.h5"
 
 
+def _sweep(output: Path) -> None:
+    for path in output.glob(_LEFT_BY_A_KILL):
+        path.unlink()
+
+
 @contextmanager
 def _alone_in(output: Path) -> Iterator[None]:
     if output.exists() and not output.is_dir():
@@ -93,9 +99,9 @@ def _alone_in(output: Path) -> Iterator[None]:
     except Timeout:
         raise ValueError(f"Another run is writing to {output}.") from None
     try:
-        for path in output.glob(_LEFT_BY_A_KILL):
-            path.unlink()
+        _sweep(output)
         yield
+        _sweep(output)  # a worker may have died
     finally:
         with suppress(OSError):
             Path(lock.lock_file).unlink()
@@ -192,6 +198,61 @@ def _encoded(job: _Job, source: Path, encoder: Encoder, progress: bool) -> Itera
             bar.update(len(batch))
             yield features
 
+# %% ../../nbs/images/06_embedding.ipynb #df5f9cc9
+_Files = dict[str, tuple[Path, Path]]  # each bag's image and target
+_Outcome = tuple[str, bool | str]
+
+
+def _finish(
+    job: _Job | ImageError | None,
+    files: tuple[Path, Path],
+    encoder: Encoder,
+    recipe: dict[str, Any],
+    progress: bool,
+) -> bool | str:
+    if not isinstance(job, _Job):
+        return False if job is None else str(job)
+    try:
+        batches = _encoded(job, files[0], encoder, progress)
+        write_features(files[1], batches, encoder.n_features, job.tiling, recipe, job.whereabouts)
+    except ImageError as error:
+        return str(error)
+    return True
+
+
+def _here(
+    files: _Files, encoder: Encoder, recipe: dict[str, Any], batch_size: int, progress: bool
+) -> Iterator[_Outcome]:
+    begin = partial(_begin, encoder=encoder, recipe=recipe, batch_size=batch_size)
+    for name, job in zip(files, read_ahead(begin, files.values(), threads=1), strict=True):
+        yield name, _finish(job, files[name], encoder, recipe, progress)
+
+
+@lru_cache(maxsize=1)
+def _loaded(source: Path | str, device: str, trusted: bool, fingerprint: str) -> Encoder:
+    return load_encoder(source, device, fingerprint=fingerprint, trusted=trusted)
+
+
+def _on_a_worker(
+    source: tuple[Path | str, str, bool],
+    recipe: dict[str, Any],
+    batch_size: int,
+    name: str,
+    files: tuple[Path, Path],
+    was_there: bool,
+) -> _Outcome:
+    encoder = _loaded(*source, recipe["weights"])
+    outcome = _finish(_begin(files, encoder, recipe, batch_size), files, encoder, recipe, False)
+    return name, outcome or not was_there  # a worker may have written it, and then died
+
+
+def _on_workers(
+    files: _Files, encoder: Encoder, recipe: dict[str, Any], batch_size: int, n_jobs: int | None
+) -> Iterator[_Outcome]:
+    calls = [(name, (a.absolute(), b.absolute()), b.exists()) for name, (a, b) in files.items()]
+    work = partial(_on_a_worker, encoder.source, recipe, batch_size)
+    return spread(work, calls, n_jobs, ordered=False)
+
 # %% ../../nbs/images/06_embedding.ipynb #959a7111
 @dataclass(frozen=True)
 class Embedded:
@@ -246,30 +307,27 @@ def embed_all(
     recipe: dict[str, Any],
     batch_size: int,
     progress: bool,
+    n_jobs: int | None = None,
 ) -> Embedded:
     """Bring the feature files of these bags up to date."""
     check_positive(batch_size=batch_size, whole=True)
     targets = {name: output / f"{name}.h5" for name in sources}
-    kept, failed = [], {}
+    pairs = {name: (sources[name], targets[name]) for name in sources}
+    outcomes = {}
     with _alone_in(output):
         _check_folder(output, set(targets.values()), recipe)
         _remember(encoder)
-        begin = partial(_begin, encoder=encoder, recipe=recipe, batch_size=batch_size)
-        jobs = read_ahead(begin, zip(sources.values(), targets.values(), strict=True), threads=1)
-        for name in tqdm(sources, unit="bag", disable=not progress, mininterval=1):
-            try:
-                if isinstance(job := next(jobs), ImageError):
-                    raise job
-                if job is None:
-                    kept.append(name)
-                    continue
-                batches = _encoded(job, sources[name], encoder, progress)
-                write_features(
-                    targets[name], batches, encoder.n_features, job.tiling, recipe, job.whereabouts
-                )
-            except ImageError as error:
-                failed[name] = str(error)
-                warn_user(f"Passed over {name!r}. {error}")
+        if n_workers(n_jobs) == 1:
+            done = _here(pairs, encoder, recipe, batch_size, progress)
+        else:
+            done = _on_workers(pairs, encoder, recipe, batch_size, n_jobs)
+        bar = tqdm(done, total=len(pairs), unit="bag", disable=not progress, mininterval=1)
+        for name, outcome in bar:
+            outcomes[name] = outcome
+            if isinstance(outcome, str):
+                warn_user(f"Passed over {name!r}. {outcome}")
+    kept = [name for name in sources if not outcomes[name]]
+    failed = {name: why for name in sources if isinstance(why := outcomes[name], str)}
     slides = {name: Slide.at(path) for name, path in targets.items() if name not in failed}
     _warn_of_images(slides, recipe["mpp"])
     files = {name: targets[name] for name in slides}
@@ -291,6 +349,7 @@ def embed(
     device: str = "auto",
     batch_size: int = BATCH_SIZE,
     progress: bool = True,
+    n_jobs: int | None = None,
 ) -> Embedded:
     """Write one `.h5` of features for each slide, image or folder of tiles. See `Embedded`.
 
@@ -306,13 +365,15 @@ def embed(
     - `device`: "cpu", "cuda", or "auto" for a GPU if there is one.
     - `batch_size`: how many tiles are encoded at once.
     - `progress`: show progress on standard error.
+    - `n_jobs`: how many processes take a slide each, as in joblib. Inside its
+      `parallel_config("dask")`, the cluster's workers do.
     """
     check_tiling(tile, mpp)
     output = Path(output).expanduser()
     sources = find_images(Path(folder).expanduser())
     network = load_encoder(encoder, device)
     recipe = recipe_of(network, tile, mpp, keep_blank)
-    done = embed_all(sources, output, network, recipe, batch_size, progress)
+    done = embed_all(sources, output, network, recipe, batch_size, progress, n_jobs)
     if done.blank:
         warn_user(
             f"There is only blank glass in {some(done.blank)}. To leave such bags out when "

@@ -111,6 +111,7 @@ class Encoder:
     encode: Callable[[Array], Array]  # from a batch of those to (tiles, features)
     n_features: int
     folder: Path | None
+    source: tuple[Path | str, str, bool]  # with which device and trust another process loads it
 
 
 def _steps(
@@ -166,7 +167,9 @@ def load_encoder(
     except Exception as error:  # timm, torch and safetensors each have their own
         raise ValueError(f"Cannot use the encoder {source}: {str(error)[:400]}") from error
     name = name or f"local {config['architecture']}"
-    return Encoder(name, own, prepare, encode, n_features, folder)
+    return Encoder(
+        name, own, prepare, encode, n_features, folder, (folder or name, device, trusted)
+    )
 
 # %% ../../nbs/images/04_encoders.ipynb #09192f27
 def write_toy_encoder(folder: Path, seed: int = 0) -> Path:
