@@ -31,6 +31,7 @@ from stablemil.experiments.image_studies import (
     KERNEL,
     MIVAE,
     PAPER,
+    VARIANTS,
     ImageStudy,
 )
 from .robustness import ROBUSTNESS, ROWS, robustness_trials
@@ -163,7 +164,9 @@ def _image_seconds(trial: Trial, method: Method) -> float:
     size = 180 if trial.task == "colon" else trial.settings.get("bag_size", 10)
     default = CausalMIL.from_paper() if method.name == PAPER else CausalMIL()
     images = method.settings["n_train"] * size * (method.settings["epochs"] or default.epochs)
-    share = 1 if method.name in (PAPER, ATTENTION, KERNEL, MIVAE) else 1 / 3  # what skipping leaves
+    name, changes = VARIANTS.get(method.name, (method.name, {}))
+    skips = name not in (PAPER, ATTENTION, KERNEL, MIVAE) and changes.get("screen", True)
+    share = 1 / 3 if skips else 1
     return share * images * seconds_per_image(method.name == PAPER)
 
 # %% ../../nbs/experiments/18_catalogue.ipynb #04a54ac8
