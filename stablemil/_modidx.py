@@ -3020,6 +3020,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                  'stablemil/stable/choice.py'),
                                          'stablemil.stable.choice._by_both': ('stable/choice.html#_by_both', 'stablemil/stable/choice.py'),
                                          'stablemil.stable.choice._line': ('stable/choice.html#_line', 'stablemil/stable/choice.py'),
+                                         'stablemil.stable.choice.by_count': ('stable/choice.html#by_count', 'stablemil/stable/choice.py'),
                                          'stablemil.stable.choice.by_kinds': ('stable/choice.html#by_kinds', 'stablemil/stable/choice.py'),
                                          'stablemil.stable.choice.by_witness': ( 'stable/choice.html#by_witness',
                                                                                  'stablemil/stable/choice.py'),

@@ -153,6 +153,22 @@ def test_a_pass_is_skipped_only_where_it_changes_nothing(monkeypatch):
     assert_array_equal(glanced.decision_function(x), whole.decision_function(x))
 
 
+def test_a_cell_type_too_rare_for_the_sample_is_counted(tmp_path):
+    def samples(seed):
+        rng, y = np.random.default_rng(seed), np.arange(80) % 2
+        x = rng.standard_normal((80, 6000, 8), np.float32)
+        x[..., 0] += 9 * (rng.random((80, 6000)) < np.array([0.001, 0.004])[y, None])
+        return x, y
+
+    auto, few = (quick(causes=c, max_instances=6000).fit(*samples(0)) for c in ("auto", "few"))
+    x, y = samples(1)
+    assert auto.causes_ == "many" and auto.score(x, y) > 0.9 > few.score(x, y)
+    auto.save(tmp_path / "model")
+    roles = load(tmp_path / "model").explain(x[1:2]).role
+    is_rare = x[1, roles == "cause", 0] > 4.5
+    assert is_rare.all() and len(is_rare) >= 5
+
+
 def test_slides_that_are_mostly_cause_are_pooled_by_their_mean_too():
     rng, y = np.random.default_rng(0), np.arange(600) % 2
     x = rng.normal(size=(600, 120, 8))

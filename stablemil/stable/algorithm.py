@@ -7,6 +7,7 @@ __all__ = ['learn']
 
 # %% ../../nbs/stable/26_algorithm.ipynb #519a44bd
 from functools import partial
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from .basis import Basis, make_bases
 from stablemil.stable.choice import (
     Candidate,
     Rest,
+    by_count,
     by_kinds,
     by_witness,
     choose,
@@ -32,8 +34,8 @@ from .crossfit import Cohort, auc, trust, within_sites
 from .evidence import cause_share
 from .kinds import fit_kinds
 from .large import hunt, narrowed, widened
-from .model import Background, Model, Rule, unpooled
-from .scanning import Detector, Summary, held_out_scores
+from .model import Background, Model, unpooled
+from .scanning import Detector, Summary, held_out_scores, poolings_of
 from .screening import WorkingSet, bags_that_fit, random_sample
 from .search import bag_propensity, finish, search
 from .settings import CLEAR_GAIN, GLANCE, GOOD_ENOUGH, Settings
@@ -74,6 +76,8 @@ def learn(cohort: Cohort, settings: Settings, rng: RandomState) -> Model:
             both = None if settings.omitted == "both" else both
             if refuted and amount.auc > few.auc + CLEAR_GAIN:  # perhaps it is only a named site
                 refuted = in_sites
+            if is_hunted and not refuted:
+                amount = max(amount, by_count(witness, few, cohort, device), key=attrgetter("auc"))
             is_asked = settings.causes == "many"
             best = amount if is_asked else choose(few, amount, both, matched, refuted)
 
@@ -92,7 +96,7 @@ def learn(cohort: Cohort, settings: Settings, rng: RandomState) -> Model:
         witness_auc=matched,
         background=_verdict(rest, best, refuted, held),
         screened=cohort.bags.n_instances > budget,
-        share=_share(rule, held, budget, device) if rule.form == "amount" else 0.0,
+        share=_share(best, cohort, held, budget, device),
     )
     return model if outer is None else widened(model, outer)
 
@@ -104,10 +108,16 @@ def _scores_on(basis: Basis, witness: Detector, sample: WorkingSet, device: str)
     return basis.folds.own(torch.from_numpy(scores).to(basis.z))
 
 
-def _share(rule: Rule, cohort: Cohort, budget: int, device: str) -> float:
-    bags = thinned(cohort.bags, budget)
-    f = held_out_scores(rule.detectors, device, bags, cohort.fold)
-    together, *alone = (cause_share(s, bags, cohort.positive) for s in (unpooled(rule, f), *f.T))
+def _share(best: Candidate, cohort: Cohort, held: Cohort, budget: int, device: str) -> float:
+    rule = best.rule
+    if rule.form != "amount":
+        return 0.0
+    if poolings_of(rule.detectors) == ["share"]:  # counted in full, as a sample would hold too few
+        shares = np.exp(best.pooled)
+        return max(0.0, float(shares[cohort.positive].mean() - shares[~cohort.positive].mean()))
+    bags = thinned(held.bags, budget)
+    f = held_out_scores(rule.detectors, device, bags, held.fold)
+    together, *alone = (cause_share(s, bags, held.positive) for s in (unpooled(rule, f), *f.T))
     # Beside many causes, a centred view finds the other instances odd too, and the sum counts both.
     return min(together, max(alone))
 

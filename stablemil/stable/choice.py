@@ -4,11 +4,11 @@
 
 # %% auto #0
 __all__ = ['Rest', 'fit_rest', 'two_valued', 'is_background', 'is_refuted', 'Candidate', 'by_witness', 'may_need_both',
-           'by_kinds', 'choose']
+           'by_kinds', 'by_count', 'choose']
 
 # %% ../../nbs/stable/24_choice.ipynb #899b7107
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -27,6 +27,8 @@ from stablemil.stable.settings import (
     CLEAR_GAIN,
     GLANCE,
     GOOD_ENOUGH,
+    KIND_LEVEL,
+    KIND_SHARPNESS,
     LEAST_PROPENSITY,
     LEEWAY,
     LINE_PENALTY,
@@ -155,6 +157,20 @@ def by_kinds(
     alone = pooled[:, 1:] @ calibrate(pooled[:, 1:], positive, POOL_PENALTY, by_site)[0]
     amount = Candidate(rule, pooled, rule.log_odds(pooled), alone, auc(positive, alone))
     return amount, _best_pair(kinds, halves, cohort)
+
+# %% ../../nbs/stable/24_choice.ipynb #262dd10f
+def by_count(witness: Witness, few: Candidate, cohort: Cohort, device: str) -> Candidate:
+    """A bag is as positive as its share of witnesses is high."""
+    positive = cohort.positive
+    honest = witness.honest
+    scale = KIND_SHARPNESS / max(float(np.median(few.added[positive])), 1e-6)
+    bias = scale * honest.bias - KIND_SHARPNESS * KIND_LEVEL
+    counter = replace(honest, alpha=scale * honest.alpha, bias=bias, poolings=("share",))
+    share = scan([counter], cohort.bags, device, cohort.fold)
+    by_site = site_weights(positive, cohort.sites)
+    weights, intercept = calibrate(share, positive, LINE_PENALTY, by_site)
+    rule = Rule("amount", (counter,), weights[:, None], np.array([intercept]))
+    return Candidate(rule, share, rule.log_odds(share), share[:, 0], auc(positive, share[:, 0]))
 
 # %% ../../nbs/stable/24_choice.ipynb #8b9dc300
 def choose(
