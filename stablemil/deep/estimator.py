@@ -501,7 +501,8 @@ class DeepClassifier(BagClassifier):
         return super()._saved_state() | plain
 
     def _restore(self, state: dict[str, Any]) -> None:
-        self.vote_weight_, self.strata_ = 0.0, np.ones(1)  # older files lack these
+        state.setdefault("vote_weight_", 0.0)  # older files lack these two
+        state.setdefault("strata_", np.ones(1))
         super()._restore(state)
         self.history_ = history_table(state["history_"])
         weights = {name: torch.tensor(array) for name, array in state["network_"].items()}

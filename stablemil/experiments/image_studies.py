@@ -102,9 +102,9 @@ SIZES = {
     },
     "smoke": {
         "images": Size(1, 4, EVERY, cases=[9], epochs=1, n_test=100),
-        "colon": Size(1, 12, EVERY, cases=[0], epochs=1),
-        "sites": Size(1, 40, (SITED[ATTENTION], CAUSAL), epochs=1, n_test=20),
-        "starts": Size(1, 4, _PAIR, epochs=1, n_test=100),
+        "colon": Size(1, 12, (*EVERY, UNSKIPPED), cases=[0], epochs=1),
+        "sites": Size(1, 40, (PAPER, *_WITH_SITES), epochs=1, n_test=20),
+        "starts": Size(1, 4, (PAPER, *_PAIR), epochs=1, n_test=100),
         "coloured": Size(1, 40, _MAX_POOLED, epochs=1, n_test=20),
         "sensitivity": Size(1, 4, EVERY[:-1], cases=[9], epochs=1, n_test=100),
         "targets": Size(1, 4, _LEADS, cases=[9], epochs=1, n_test=100),
