@@ -34,7 +34,7 @@ def on_dask() -> bool:
 
 
 def _pickled(value: Any) -> bytes:
-    import cloudpickle  # it comes with Dask
+    import cloudpickle  # of the dask extra
 
     return cloudpickle.dumps(value)
 

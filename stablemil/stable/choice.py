@@ -25,10 +25,10 @@ from .scanning import Detector, scan
 from .search import Witness
 from stablemil.stable.settings import (
     CLEAR_GAIN,
+    COUNT_SHARPNESS,
     GLANCE,
     GOOD_ENOUGH,
     KIND_LEVEL,
-    KIND_SHARPNESS,
     LEAST_PROPENSITY,
     LEEWAY,
     LINE_PENALTY,
@@ -163,8 +163,8 @@ def by_count(witness: Witness, few: Candidate, cohort: Cohort, device: str) -> C
     """A bag is as positive as its share of witnesses is high."""
     positive = cohort.positive
     honest = witness.honest
-    scale = KIND_SHARPNESS / max(float(np.median(few.added[positive])), 1e-6)
-    bias = scale * honest.bias - KIND_SHARPNESS * KIND_LEVEL
+    scale = COUNT_SHARPNESS / max(float(np.median(few.added[positive])), 1e-6)
+    bias = scale * honest.bias - COUNT_SHARPNESS * KIND_LEVEL
     counter = replace(honest, alpha=scale * honest.alpha, bias=bias, poolings=("share",))
     share = scan([counter], cohort.bags, device, cohort.fold)
     by_site = site_weights(positive, cohort.sites)

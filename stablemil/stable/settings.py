@@ -7,10 +7,10 @@ __all__ = ['N_FOLDS', 'MANY_SITES', 'ALIKE', 'SMALLEST_CENTRED', 'STAIN', 'STAIN
            'NEIGHBOURHOOD', 'PENALTY', 'SMOOTH_PENALTY', 'SMOOTH_LANDMARKS', 'PROPENSITY_PENALTY', 'LEAST_PROPENSITY',
            'FULL_SUSPICION', 'HANDICAP', 'WITNESS_SHARPNESS', 'HEAVIEST_LABEL', 'ROUNDS', 'LONE_ROUNDS', 'EXCESS_TOP',
            'MATCHED_FLOOR', 'PLAIN_FLOOR', 'PLAIN_WEIGHT', 'SUSPICION_WEIGHT', 'NEAR_MISS', 'WIDER', 'ANYWHERE',
-           'SHARE_PENALTIES', 'REFITS', 'KIND_LEVEL', 'KIND_SHARPNESS', 'SOFT_SHARPNESS', 'POOL_PENALTY',
-           'LINE_PENALTY', 'GOOD_ENOUGH', 'LEEWAY', 'TWO_VALUED', 'REAL_WITNESS', 'CLEAR_GAIN', 'NO_TRUST',
-           'FULL_TRUST', 'WEAK', 'FEWEST', 'MOST', 'SCREENS', 'PROTOTYPES', 'USUAL', 'ODD', 'SCOUTED', 'SCOUTED_BAGS',
-           'SCREEN_LANDMARKS', 'ROUGH_MEDIAN', 'GLANCE', 'REDUCED_BYTES', 'Settings']
+           'SHARE_PENALTIES', 'REFITS', 'KIND_LEVEL', 'KIND_SHARPNESS', 'COUNT_SHARPNESS', 'SOFT_SHARPNESS',
+           'POOL_PENALTY', 'LINE_PENALTY', 'GOOD_ENOUGH', 'LEEWAY', 'TWO_VALUED', 'REAL_WITNESS', 'CLEAR_GAIN',
+           'NO_TRUST', 'FULL_TRUST', 'WEAK', 'FEWEST', 'MOST', 'SCREENS', 'PROTOTYPES', 'USUAL', 'ODD', 'SCOUTED',
+           'SCOUTED_BAGS', 'SCREEN_LANDMARKS', 'ROUGH_MEDIAN', 'GLANCE', 'REDUCED_BYTES', 'Settings']
 
 # %% ../../nbs/stable/05_settings.ipynb #e418aa53
 from dataclasses import dataclass
@@ -65,6 +65,7 @@ SHARE_PENALTIES = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0)  # in variances of a ba
 REFITS = 3  # of a kind or a sharpened witness; more drift towards the commonest cause
 KIND_LEVEL = 0.45  # an instance counts as one of a kind above this score,
 KIND_SHARPNESS = 10.0  # with a margin of doubt of a tenth
+COUNT_SHARPNESS = 30.0  # an ordinary instance adds a millionth to a count of rare witnesses
 SOFT_SHARPNESS = 2.0  # of the soft maximum, per standard deviation of the instance scores
 
 # %% ../../nbs/stable/05_settings.ipynb #c444e9fe
