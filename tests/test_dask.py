@@ -3,6 +3,7 @@
 import _thread
 import multiprocessing
 import os
+import signal
 import threading
 import warnings
 from contextlib import contextmanager
@@ -40,8 +41,14 @@ def client():
         method = "forkserver"
         forkserver.ensure_running()  # before Dask chooses what it preloads
     no_dashboard = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    settings = {
+        "distributed.worker.multiprocessing-method": method,
+        # A cluster retires a worker that is absent this long after a death. At the usual 15 s, that
+        # can catch one that came back and has just been killed again by a later test.
+        "distributed.deploy.lost-worker-timeout": "1h",
+    }
     with (
-        dask.config.set({"distributed.worker.multiprocessing-method": method}),
+        dask.config.set(settings),
         distributed.LocalCluster(
             n_workers=2,
             threads_per_worker=1,
@@ -65,6 +72,8 @@ def watched(client, patience=180):
             stalled.set()
             _thread.interrupt_main()
 
+    # A background job ignores SIGINT, and so would ignore the interruption.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Thread(target=watch, daemon=True).start()
     try:
         client.wait_for_workers(2)
@@ -77,6 +86,7 @@ def watched(client, patience=180):
         pytest.fail(f"The cluster stalled: {scheduler.workers}, {scheduler.tasks}")
     finally:
         done.set()
+        signal.signal(signal.SIGINT, handler)
 
 
 @pytest.fixture
