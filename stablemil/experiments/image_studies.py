@@ -86,7 +86,7 @@ SIZES = {
         "images": Size(3, 128, EVERY),
         "colon": Size(3, 100, (*EVERY, UNSKIPPED), cases=range(5)),
         "sites": Size(3, 1000, (PAPER, *_WITH_SITES), n_test=2000),
-        "starts": Size(10, 200, (PAPER, *_PAIR)),
+        "starts": Size(30, 200, (PAPER, *_PAIR)),
         "coloured": Size(3, 640, _MAX_POOLED, n_test=2000),
         "sensitivity": Size(3, 128, (MINET, ATTENTION, PAPER, OBJECTIVE, CAUSAL), (3, _SHIRT)),
         "targets": Size(3, 2000, _LEADS),
