@@ -296,7 +296,7 @@ def _read_block(file: BufferedReader, slide: Slide, piece: slice | Array) -> Arr
     rows = np.empty((len(starts) * length, slide.shape[1]), kind)
     for start, target in zip(starts, rows.view(np.uint8).reshape(len(starts), -1), strict=True):
         file.seek(offset + start * rows.strides[0])
-        if file.readinto(target) < len(target):
+        if file.readinto(target.data) < len(target):
             raise SlideError(f"{slide.path} is cut short. Extract the slide again.")
     return rows
 

@@ -108,7 +108,7 @@ def scores_at(points: Tensor, detectors: Sequence[Detector]) -> list[Array]:
         left = torch.cat([z, z.square().sum(1, keepdim=True), z.new_ones(len(z), 1)], 1)
         # With instances as columns, the product with a few sets of weights is twice as fast.
         f[:, rows] = weights @ (centres @ left.T).exp2_()
-    parts = f.T.cpu().split([each.bias.size for each in detectors], dim=1)
+    parts = torch.split(f.T.cpu(), [each.bias.size for each in detectors], dim=1)
     pairs = zip(parts, detectors, strict=True)
     return [part.numpy().reshape(-1, *each.bias.shape) + each.bias for part, each in pairs]
 
