@@ -148,7 +148,6 @@ website:
               - core/12_values.ipynb
               - core/15_pipelines.ipynb
               - loading.ipynb
-              - moved.ipynb
           - section: The readers
             contents:
               - data/files/00_writing.ipynb

@@ -10,8 +10,6 @@ from typing import TYPE_CHECKING
 
 import lazy_loader
 
-from ._moved import keep_old_paths
-
 # %% ../nbs/api.ipynb #4955243f
 if TYPE_CHECKING:
     from stablemil.core.cautions import LeakWarning as LeakWarning
@@ -65,6 +63,3 @@ else:
 
 # %% ../nbs/api.ipynb #50030413
 __version__ = "0.1.0"
-
-# %% ../nbs/api.ipynb #33e89a21
-keep_old_paths()

@@ -89,14 +89,16 @@ def test_a_mark_with_no_cause_to_refute_it_is_unclear():
 def test_a_stain_is_a_look_and_another_sites_look_moves_the_calls(tmp_path):
     bags, y, is_stained = cohort("stain")
     sites = np.where(is_stained, HOSTILE, "pale")
-    audit = audit_model(lambda b: [expit(3 * x[:, 1].mean() - 4.5) for x in b], bags, y, sites)
+    audit = audit_model(
+        lambda b: [expit(3 * x[:, 1].mean() - 4.5) for x in b], bags, y, sites=sites
+    )
     assert audit.shortcuts.index.tolist() == ["look of the bag"]
     assert audit.sites.calls_changed.min() > 0.9
     assert audit.sites.accuracy["pale"] == pytest.approx(0.85)
     audit.write_report(tmp_path / "a.html")
     page = (tmp_path / "a.html").read_text("utf-8")
     assert "<span>ink</span>" in page and "&lt;img src=x" in page and "<img" not in page
-    assert audit_model(SOUND, bags, y, sites).sites.calls_changed.max() < 0.05
+    assert audit_model(SOUND, bags, y, sites=sites).sites.calls_changed.max() < 0.05
 
 
 def test_noise_has_no_shortcut():

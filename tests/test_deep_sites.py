@@ -174,4 +174,4 @@ def test_the_report_and_the_audit_work_on_a_deep_model(tmp_path):
     assert np.mean(causes.position < 2) > 0.9 and len(causes) > y.sum()
     found.write_report(tmp_path / "report.html")
     assert "The effect is that share" in (tmp_path / "report.html").read_text("utf-8")
-    assert audit_model(found.models[0], x[:120], y[:120], sites[:120]).shortcuts.empty
+    assert audit_model(found.models[0], x[:120], y[:120], sites=sites[:120]).shortcuts.empty

@@ -272,7 +272,7 @@ def test_bad_protocols_are_refused(methods, options, message):
 
 def test_each_site_is_scored_by_a_model_that_never_saw_it():
     y = np.where(SITES == "b", 1 - Y, Y)
-    results = leave_one_site_out({"m": SiteSpy()}, BAGS, y, SITES, n_repeats=2)
+    results = leave_one_site_out({"m": SiteSpy()}, BAGS, y, sites=SITES, n_repeats=2)
     for site, fit in zip(results.site, Spy.fits, strict=True):
         assert set(SITES[fit["train"]]) == set(fit["sites"]) == set(SITES) - {site}
     assert worst_site(results).iloc[0].tolist() == ["data", "m", "b", 0, 2 / 3, 3]
@@ -280,7 +280,7 @@ def test_each_site_is_scored_by_a_model_that_never_saw_it():
 
 def test_a_patient_at_the_held_out_site_is_not_trained_on():
     with pytest.warns(UserWarning, match="2 of the other bags"):
-        results = leave_one_site_out({"m": Spy()}, BAGS, Y, SITES, groups=PATIENTS % 11)
+        results = leave_one_site_out({"m": Spy()}, BAGS, Y, sites=SITES, groups=PATIENTS % 11)
     assert results.n_train.tolist() == [14, 16, 14]
     assert Spy.fits[0]["train"] == list(range(8, 22))
 
@@ -288,7 +288,7 @@ def test_a_patient_at_the_held_out_site_is_not_trained_on():
 @pytest.mark.parametrize(("sites", "message"), [(["a"] * N, "two sites"), (None, "one site for")])
 def test_sites_are_needed(sites, message):
     with pytest.raises(ValueError, match=message):
-        leave_one_site_out({"m": Spy()}, BAGS, Y, sites)
+        leave_one_site_out({"m": Spy()}, BAGS, Y, sites=sites)
 
 
 def tidy(key="seed", task="t", **scores):

@@ -166,7 +166,7 @@ def test_protocols_take_any_storage_and_the_bags_own_patients_and_sites(storage,
     assert sorted(results.n_test) == [12, 12, 24] and results.auc.min() > 0.9
     assert leave_one_site_out(methods, bags, Y).accuracy.min() > 0.8
     with pytest.raises(ValueError, match="no training bag of class 'adeno'"):
-        leave_one_site_out(methods, bags, Y, Y, groups=np.arange(48))
+        leave_one_site_out(methods, bags, Y, sites=Y, groups=np.arange(48))
 
 
 def test_columns_are_matched_in_bags_of_any_kind():

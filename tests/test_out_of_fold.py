@@ -177,7 +177,9 @@ def test_slides_on_disk_in_small_parts_give_the_same_table(tmp_path, monkeypatch
         np.save(path, bag)
     expected = cross_val_explain(MeanLogistic(), bags, y).instances
     monkeypatch.setattr(out_of_fold, "PART_INSTANCES", 50)
-    found = cross_val_explain(MeanLogistic(), SlideBags(paths), y, bags.patients, bags.sites)
+    found = cross_val_explain(
+        MeanLogistic(), SlideBags(paths), y, groups=bags.patients, sites=bags.sites
+    )
     pd.testing.assert_frame_equal(found.instances, expected)
 
 

@@ -1,4 +1,4 @@
-"""A user's subclass is left as it was written, and works with any number of classes."""
+"""A user's subclass is written for two classes, and works with any number of classes."""
 
 import inspect
 import pickle
@@ -6,7 +6,6 @@ import pkgutil
 from importlib import import_module
 
 import numpy as np
-import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -26,66 +25,42 @@ def cohort(n_classes):
 
 
 class Tallest(BagClassifier):
-    """Every public method is written for two classes."""
-
     def __init__(self, pos_label=None):
         self.pos_label = pos_label
 
-    def fit(self, bags, y, offset=0.0, **more):
-        with self._fitting(bags, y) as (bags, positive):
-            self._fit(bags, positive)
-            self.threshold_ += offset + more.get("nudge", 0)
-        return self
+    def fit(self, bags, y, offset=0.0):
+        return self._fit_classes(bags, y, offset=offset)
 
-    def _fit(self, bags, positive):
+    def _fit(self, bags, positive, offset):
         tops = np.array([bag.max(axis=0) for bag in bags])
         self.column_ = np.argmax(tops[positive].mean(axis=0) - tops[~positive].mean(axis=0))
-        self.threshold_ = 4.0
+        self.threshold_ = 4.0 + offset
 
     def _margins(self, bags):
         return np.array([bag[:, self.column_].max() for bag in bags]) - self.threshold_
 
+    def _scores(self, bags):
+        return bags.matrix[:, self.column_] - self.threshold_
+
     def instance_scores(self, bags):
-        return [bag[:, self.column_] - self.threshold_ for bag in self._check(bags)]
-
-    def treatment(self, bags):
-        margins = self._margins(self._check(bags))
-        return lambda x: np.maximum(x[:, [self.column_]] - self.threshold_, margins)
-
-    def transform(self, bags):
-        return self._margins(self._check(bags))[:, None]
-
-    def explain(self, bags):
-        return pd.DataFrame({"score": np.concatenate(self.instance_scores(bags))})
+        return self._highest_scores(bags)
 
 
 @pytest.mark.parametrize("n_classes", [2, 3])
-def test_public_methods_written_for_two_classes_work(n_classes):
+def test_hooks_written_for_two_classes_work(n_classes):
     bags, y = cohort(n_classes)
-    model = pickle.loads(pickle.dumps(Tallest().fit(bags, y, 0.25, nudge=0.25)))
+    model = pickle.loads(pickle.dumps(Tallest().fit(bags, y, 0.5)))
     assert model.score(bags, y) == 1
     assert model.for_class("tumour").threshold_ == 4.5
     assert hasattr(model, "threshold_") == (n_classes == 2)
     expected = bags.matrix[:, : n_classes - 1].max(axis=1) - 4.5
     assert_allclose(np.concatenate(model.instance_scores(bags=bags)), expected)
-    assert_allclose(model.explain(bags).score, expected)
-    assert model.transform(bags).shape == (len(y), n_classes - 1)
     assert_array_equal(instance_effects(model, [[9, 0], [0, 0]], bags[y == "normal"]), [1, 0])
 
 
 def test_a_refit_to_two_classes_forgets_the_three():
     model = Tallest().fit(*cohort(3)).fit(*cohort(2))
-    assert model.transform(cohort(2)[0]).shape == (40, 1)
-
-
-def test_a_table_without_scores_is_given_for_each_class():
-    class Terse(Tallest):
-        def explain(self, bags):
-            return super().explain(bags).rename(columns={"score": "height"})
-
-    bags, y = cohort(3)
-    table = Terse().fit(bags, y).explain(bags)
-    assert table.groupby("class").size().to_dict() == {"tumour": 300, "viral": 300}
+    assert model.pos_label_ == "tumour" and not hasattr(model, "estimators_")
 
 
 @pytest.mark.parametrize("n_classes", [2, 3])

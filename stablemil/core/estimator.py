@@ -6,11 +6,9 @@
 __all__ = ['BagClassifier']
 
 # %% ../../nbs/core/03_estimator.ipynb #11328b77
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from copy import deepcopy
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Self
 
@@ -26,14 +24,11 @@ from .kernels import own_precision
 from .ranges import fingerprints, usual_range, usual_traits
 from .saving import save
 from stablemil.core.several_classes import (
-    JOINABLE,
     Treatment,
     causal_classes,
     fit_against_rest,
     highest_margins,
     highest_scores,
-    joined_methods,
-    other_arguments,
 )
 from stablemil.core.validation import (
     BagsLike,
@@ -104,7 +99,6 @@ class BagClassifier(ClassifierMixin, BaseEstimator, ABC):
         ]
         self.pos_label_ = self.classes_[[name in causal for name in names]]
         self.neg_label_ = next((name for name in names if name not in causal), None)
-        self.__dict__.update(joined_methods(type(self), self.estimators_, self.pos_label_))
 
     @contextmanager
     def _recording(
@@ -118,7 +112,7 @@ class BagClassifier(ClassifierMixin, BaseEstimator, ABC):
         classes = check_classes(labels, self._min_bags_per_class)
         sites = bags.sites if sites is None else check_per_bag(sites, bags, "site")
         before = self.__dict__
-        stale = {*self._learned(), *JOINABLE}
+        stale = self._learned()
         self.__dict__ = {name: value for name, value in before.items() if name not in stale}
         try:
             for text, category in find_cautions(bags, labels, sites):
@@ -138,22 +132,6 @@ class BagClassifier(ClassifierMixin, BaseEstimator, ABC):
         except BaseException:
             self.__dict__ = before
             raise
-
-    @contextmanager
-    def _fitting(self, bags: BagsLike, y: ArrayLike) -> Iterator[tuple[Bags, Array]]:
-        """For a `fit` that is written for two classes: the bags, and a mask of positive ones."""
-        known = other_arguments(sys._getframe(2))
-        with self._recording(bags, y) as (bags, labels):
-            if len(self.classes_) == 2:
-                self._name_sides(positive_class(self.classes_, self.pos_label))
-                yield bags, labels == self.pos_label_
-                return
-            self._fit_each(bags, labels, lambda single, mask: single.fit(bags, mask, **known))
-            whole = self.__dict__
-            # A block cannot be skipped, so it works on a copy of the first class's model.
-            self.__dict__ = deepcopy(self.estimators_[0].__dict__)
-            yield bags, labels == whole["pos_label_"][0]
-            self.__dict__ = whole
 
     def _caution(self, text: str, category: type[CautionWarning]) -> None:
         self.cautions_ = [*self.cautions_, text]

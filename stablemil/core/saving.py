@@ -12,7 +12,7 @@ import json
 import os
 from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -241,11 +241,3 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
     data = _sealed(packed, packer.arrays)
     with atomic(Path(path)) as temporary:
         temporary.write_bytes(data)
-
-# %% ../../nbs/core/11_saving.ipynb #069aab48
-if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name == "load":  # released from this module, and now above the methods that it builds
-            return stablemil.load
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

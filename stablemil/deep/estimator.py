@@ -281,6 +281,7 @@ class DeepClassifier(BagClassifier):
         self,
         bags: BagsLike,
         y: ArrayLike,
+        *,
         sites: ArrayLike | None = None,
         groups: ArrayLike | None = None,
     ) -> Self:

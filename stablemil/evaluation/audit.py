@@ -22,6 +22,7 @@ from sklearn.utils import check_random_state
 
 import stablemil
 from ..core.parallel import map_bags
+from ..core.several_classes import whereabouts
 from ..core.streaming import gather, pieces
 from stablemil.core.validation import (
     BagsLike,
@@ -64,7 +65,6 @@ from .pictures import thumbnails
 from .significance import metrics_table
 from .template import page_template
 from ..stable.crossfit import auc
-from ..stable.evidence import whereabouts
 
 # %% ../../nbs/evaluation/25_audit.ipynb #c91a9c6e
 WITNESS, LOOK = "witness", "look of the bag"
@@ -561,9 +561,9 @@ def audit_model(
     model: Any,
     bags: BagsLike,
     y: ArrayLike,
+    *,
     sites: ArrayLike | None = None,
     random_state: int | None = 0,
-    *,
     groups: ArrayLike | None = None,
     kinds: Any = None,
     pos_label: Any = None,

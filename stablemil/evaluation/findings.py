@@ -25,14 +25,13 @@ from sklearn.utils.validation import check_is_fitted
 
 from ..core.pipelines import as_it_sees, causal_labels, readable, steps_and_core
 from ..core.ranges import OutlierWarning, describe_unfamiliar, fingerprints, unfamiliar
-from ..core.several_classes import best_rows
+from ..core.several_classes import best_rows, whereabouts
 from ..core.streaming import bag_runs
 from ..core.validation import CautionWarning, check_bags, check_per_bag, class_codes
 from ..data.bags import Array, Bags
 from ..data.slide_files import Slide
 from ..data.slides import SlideBags
 from .heatmaps import Grid
-from ..stable.evidence import whereabouts
 from ..stable.settings import WEAK
 
 # %% ../../nbs/evaluation/08_findings.ipynb #47da913a

@@ -27,7 +27,7 @@ from ..core.estimator import BagClassifier
 from ..core.parallel import n_workers, spread
 from ..core.pipelines import as_it_sees, causal_labels, layers, outline, readable, subset
 from ..core.ranges import OutlierWarning, describe_unfamiliar, unfamiliar
-from ..core.several_classes import best_rows
+from ..core.several_classes import best_rows, whereabouts
 from ..core.streaming import bag_runs
 from stablemil.core.validation import (
     BagsLike,
@@ -71,7 +71,6 @@ from stablemil.evaluation.significance import (
     p_value,
     threshold_for,
 )
-from ..stable.evidence import whereabouts
 
 # %% ../../nbs/evaluation/13_out_of_fold.ipynb #4557790c
 @dataclass(frozen=True)
@@ -312,10 +311,10 @@ def cross_val_explain(
     method: Any,
     bags: BagsLike,
     y: ArrayLike,
+    *,
     groups: ArrayLike | None = None,
     sites: ArrayLike | None = None,
     random_state: int | None = 0,
-    *,
     n_folds: int = 5,
     by: Literal["folds", "sites"] = "folds",
     sensitivity: float | None = None,
@@ -413,7 +412,15 @@ def fit_for_sensitivity(
     The threshold is in `decision_threshold_`. It changes no probability, and another `fit` drops
     it. The other parameters are those of `cross_val_explain`.
     """
-    found = cross_val_explain(method, bags, y, groups, sites, random_state, sensitivity=sensitivity)
+    found = cross_val_explain(
+        method,
+        bags,
+        y,
+        groups=groups,
+        sites=sites,
+        random_state=random_state,
+        sensitivity=sensitivity,
+    )
     study = check_study({"": method}, bags, y, groups, found._layout.sites, None)
     told = clone(method)
     layers(told)[-1].set_params(pos_label=causal_labels(found.models[0])[0])

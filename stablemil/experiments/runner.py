@@ -49,7 +49,6 @@ COLUMNS = (
     "profile",
     "commit",
 )
-_EARLIER_COLUMNS = COLUMNS[:-1]
 Row = dict[str, str]
 
 
@@ -68,21 +67,20 @@ def _line(fields: Iterable[str]) -> bytes:
 
 # %% ../../nbs/experiments/01_runner.ipynb #c62b48b2
 def read_rows(path: Path) -> list[Row]:
-    """The whole lines of a results file, which may be absent."""
+    """The whole lines of a results file, which may be absent. A column that it lacks is empty."""
     *whole, _torn = path.read_bytes().split(b"\n") if path.exists() else [b""]
     lines = [line.decode(errors="replace").rstrip("\r").split("\t") for line in whole]
-    if lines and tuple(lines[0]) not in (COLUMNS, _EARLIER_COLUMNS):
+    if lines and not {"task", "method", "metrics"} <= set(lines[0]) <= set(COLUMNS):
         raise ValueError(f"{path} is not a results file: its first line is not the header.")
     rows = []
     for number, fields in enumerate(lines[1:], start=2):
         try:
-            row = dict(zip(lines[0], fields, strict=True))
+            row = dict.fromkeys(COLUMNS, "") | dict(zip(lines[0], fields, strict=True))
             json.loads(f"[{row['settings']},{row['seed']},{row['metrics']}]")
         except ValueError as error:
             raise ValueError(
                 f"Line {number} of {path} is damaged. Delete it, and its run will be done again."
             ) from error
-        row.setdefault("commit", "")
         rows.append(row)
     return rows
 

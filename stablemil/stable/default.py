@@ -105,6 +105,7 @@ class StableMIL(BagClassifier):
         self,
         bags: BagsLike,
         y: ArrayLike,
+        *,
         sites: ArrayLike | None = None,
         groups: ArrayLike | None = None,
     ) -> Self:

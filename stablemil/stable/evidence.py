@@ -13,8 +13,7 @@ import pandas as pd
 
 from ..core.kernels import blocks
 from ..core.parallel import map_bags
-from ..core.several_classes import ASSOCIATED_FROM, effect_interval
-from ..core.several_classes import whereabouts as whereabouts
+from ..core.several_classes import ASSOCIATED_FROM, effect_interval, whereabouts
 from ..data.bags import Array, Bags
 from .model import Model, Rule, unpooled
 from .scanning import Summary, detect, poolings_of, scan

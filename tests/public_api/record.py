@@ -1,11 +1,13 @@
 """Record what the package promises in `promised.json`.
 
-Run it as `python tests/public_api/record.py` after adding to the API. It only ever adds.
+Run it as `python tests/public_api/record.py` after adding to the API. It refuses a break, unless
+it is given `--break`. The upgrade step then goes in CHANGELOG.md.
 """
 
 import inspect
 import json
 import re
+import sys
 import warnings
 from dataclasses import MISSING
 from enum import Enum
@@ -138,12 +140,12 @@ def tables():
     model = fitted(StableMIL)
     methods = {"strict": MeanLogistic(C=0.1), "loose": MeanLogistic(C=10.0)}
     folds = evaluation.cross_validate_bags(methods, bags, y, instance_labels=causes, n_folds=2)
-    sites = evaluation.leave_one_site_out(methods, bags, y, np.arange(len(y)) // 12)
+    sites = evaluation.leave_one_site_out(methods, bags, y, sites=np.arange(len(y)) // 12)
     tests = evaluation.paired_tests(folds, "strict")
     study = evaluation.cross_val_explain(
         methods["loose"], bags, y, sites=np.arange(len(y)) // 12, n_folds=2
     )
-    audit = evaluation.audit_model(model, bags, y, np.arange(len(y)) // 12)
+    audit = evaluation.audit_model(model, bags, y, sites=np.arange(len(y)) // 12)
     found = {
         **{
             f"OutOfFold.{name}": getattr(study, name)
@@ -259,6 +261,6 @@ def broken(promised, now):
 
 if __name__ == "__main__":
     now = current()
-    if FILE.exists() and (names := broken(json.loads(FILE.read_text()), now)):
+    if "--break" not in sys.argv and (names := broken(json.loads(FILE.read_text()), now)):
         raise SystemExit(f"These promises would be broken: {', '.join(names)}")
     FILE.write_text(json.dumps(now, indent=0, sort_keys=True) + "\n")
