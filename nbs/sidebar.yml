@@ -162,6 +162,7 @@ website:
               - data/files/19_exporting.ipynb
               - data/files/20_single_cells.ipynb
               - data/files/22_sentences.ipynb
+              - data/files/23_recipes.ipynb
           - section: The commands
             contents:
               - cli/00_console.ipynb
