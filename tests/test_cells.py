@@ -6,6 +6,7 @@ import shlex
 import sys
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
@@ -19,6 +20,7 @@ from stablemil.core.pipelines import read_for
 from stablemil.data.files import read_file, single_cells
 from stablemil.data.files.single_cells import write_scores
 from stablemil.data.folder import find_file
+from stablemil.data.slides import pool_patients
 from stablemil.evaluation import cross_val_explain
 
 anndata = pytest.importorskip("anndata")
@@ -255,6 +257,38 @@ def test_scores_do_not_go_into_another_file():
         write_scores(atlas(sample=SAMPLES[::-1]), scores)
     with pytest.raises(ValueError, match="no cell 'c1'"):
         write_scores(atlas()[2:], scores)
+
+
+@pytest.mark.parametrize("cell", ["c{}", "plate/1/{}"])
+def test_scores_reach_pooled_cells_whatever_slashes_the_names_hold(cell):
+    data = atlas(sample=["run/" * (n % 3) + str(n) for n in SAMPLES], donor=SAMPLES % 8, batch=None)
+    data.obs_names = [cell.format(row) for row in range(96)]
+    bags, _ = pool_patients(read_bags(data)[0])
+    scores = {"bag": bags.ids[bags.owners], "instance": bags.instance_ids}
+    write_scores(data, pd.DataFrame(scores).assign(score=bags.matrix[:, 0]))
+    assert_array_equal(data.obs["stablemil_score"], data.X[:, 0])
+
+
+def test_a_scored_copy_holds_all_else_and_reading_says_what_it_passed_over():
+    data = atlas()
+    data.raw, data.uns["lab"] = data.copy(), {"run": 7}
+    data.write_h5ad("a.h5ad")
+    assert "These matrices are not read: 'layers/counts', 'raw'." in read_file("a.h5ad").notes
+    write_scores("a.h5ad", pd.DataFrame({"bag": ["s1"], "instance": "c1", "score": 2.0}), "b.h5ad")
+    copy = anndata.read_h5ad("b.h5ad")
+    assert_array_equal([copy.raw.X, copy.X, copy.layers["counts"].toarray() / 2], [data.X] * 3)
+    assert (copy.uns["lab"], copy.obsm["X_pca"].shape) == ({"run": 7}, (96, 2))
+
+
+@pytest.mark.parametrize(("sizes", "what"), [([2 * 10**9], "numbers"), ([10**9] * 3, "bytes")])
+def test_a_file_that_unpacks_past_a_limit_is_not_loaded(monkeypatch, sizes, what):
+    atlas().write_h5ad("a.h5ad")
+    with h5py.File("a.h5ad", "r+") as file:
+        for number, size in enumerate(sizes):
+            file.create_dataset(f"layers/{number}", (size // 1000, 1000), "f4", chunks=True)
+    monkeypatch.setattr(anndata, "read_h5ad", None)
+    with pytest.raises(FileError, match=f"{what} .*the limit is"):
+        read_bags("a.h5ad")
 
 
 def test_another_layer_is_refused():

@@ -147,6 +147,22 @@ def test_tiles_cover_the_same_tissue_at_any_scale(images, run):
         assert_array_equal(stored(files[name], "coords"), zoom * stored(files["usual"], "coords"))
 
 
+def test_planes_that_are_not_read_are_named_and_a_preview_is_not_the_scan(images, run):
+    planes = noise(shape=(6, 64, 64))
+    tifffile.imwrite(images / "multiplex.ome.tif", planes, tile=(32, 32), metadata={"axes": "CYX"})
+    frames = [Image.fromarray(plane) for plane in planes]
+    frames[0].save(images / "film.gif", save_all=True, append_images=frames[1:])
+    for name, steps in {"pyramid": (1, 2), "preview": (2, 1)}.items():
+        for step in steps:
+            tifffile.imwrite(images / f"{name}.tif", noise()[::step, ::step], append=True)
+    for _ in ("made", "kept"):
+        with pytest.warns(UserWarning) as said:
+            assert list(run().failed) == ["preview"]
+        refusal, partly = (str(each.message) for each in said)
+        assert "starts with a preview" in refusal
+        assert "of 'film', 'multiplex'." in partly and "left out: 5 of" in partly
+
+
 def test_a_small_image_is_one_tile_and_a_blank_one_is_named(images, run):
     save(images / "small.png", noise(shape=(5, 7, 3)))
     save(images / "glass.png", np.full((64, 64, 3), 240, np.uint8))
@@ -179,8 +195,8 @@ def test_a_folder_of_tiles_is_a_bag_that_knows_its_files(images, run):
 
 def test_a_slide_that_breaks_halfway_leaves_no_file(images, run):
     save(images / "z.png", noise())
-    save_slide(images / "a.tif", noise(), 0.5, compression="zlib")
     run()
+    save_slide(images / "a.tif", noise(), 0.5, compression="zlib")
     content = bytearray((images / "a.tif").read_bytes())
     with tifffile.TiffFile(images / "a.tif") as file:
         last = file.pages[0].dataoffsets[-1]
@@ -211,7 +227,7 @@ def with_encode(monkeypatch, toy, encode):
     monkeypatch.setattr(embedding, "load_encoder", lambda *_: changed)
 
 
-def test_an_interrupted_run_resumes_and_a_changed_image_is_done_again(images, run, toy):
+def test_an_interrupted_run_resumes_and_a_changed_image_is_done_again_if_asked(images, run, toy):
     for seed, name in enumerate("abc"):
         save(images / f"{name}.bmp", noise(seed))
     features, batches = images.parent / "features", iter(range(4))
@@ -229,7 +245,7 @@ def test_an_interrupted_run_resumes_and_a_changed_image_is_done_again(images, ru
     assert run().kept == ["a"] and len(os.listdir(features)) == 3
     shutil.copy(images / "a.bmp", images / "b.bmp")
     (features / "c.h5").write_text("damaged")
-    assert run().kept == ["a"]
+    assert run(overwrite=True).kept == ["a"]
     assert_allclose(stored(features / "b.h5"), stored(features / "a.h5"), atol=1e-5)
 
 
@@ -260,8 +276,8 @@ def test_one_folder_never_holds_two_recipes_or_two_images_of_one_name(images, ru
     with pytest.raises(ValueError, match=r"a\.h5 was not made as.*weights"):
         run(encoder=write_toy_encoder(tmp_path / "other", seed=1))
     save(tmp_path / "more/a.png", noise(1))
-    with pytest.warns(UserWarning, match="has the name of"):
-        assert list(run(folder=tmp_path / "more").failed) == ["a"]
+    with pytest.raises(ValueError, match="came from another image"):
+        run(folder=tmp_path / "more")
     assert path.read_bytes() == before
 
     save(tmp_path / "b.png", noise(1))

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['TIFFS', 'ORDINARY', 'SCANS', 'WHITE', 'BELIEVABLE_MPP', 'KEPT_ROWS', 'MAX_STRIP_BYTES', 'Window', 'MAX_LOADED_PIXELS',
            'MAX_TILE', 'images_extra', 'ImageError', 'decoding', 'as_rgb', 'load_image', 'strip_window', 'Pyramid',
-           'open_image', 'level_for', 'cut_out', 'images_in', 'find_images', 'holds_images', 'identify']
+           'open_image', 'level_for', 'cut_out', 'unread_planes', 'images_in', 'find_images', 'holds_images',
+           'identify', 'checksum']
 
 # %% ../../nbs/images/01_reading.ipynb #e9b25bd7
 import hashlib
@@ -24,6 +25,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from ..data.bags import Array
+from ..data.files.recipes import files_digest
 from ..data.files.request import some
 from ..data.files.sheets import as_key
 from ..data.files.writing import FilePath
@@ -261,6 +263,29 @@ def cut_out(
         piece = as_rgb(image.region(corner, level, (width, height)))
     return piece.resize(into, Image.Resampling.BICUBIC, reducing_gap=3)
 
+# %% ../../nbs/images/01_reading.ipynb #5ed40656
+_FIRST_PAGE_ONLY = (None, "generic-tiff")  # OpenSlide's names for a TIFF of no scanner's format
+
+
+def unread_planes(path: Path) -> int:
+    """How many more planes of full size a file holds than the one that is read."""
+    with decoding(path):
+        if path.suffix.lower() in SCANS:
+            return 0
+        if path.suffix.lower() not in TIFFS:
+            with Image.open(path, formats=_FORMATS) as image:  # a camera's MPO holds previews
+                return 0 if image.format == "MPO" else getattr(image, "n_frames", 1) - 1
+        with images_extra():
+            import openslide
+            import tifffile
+        if openslide.OpenSlide.detect_format(path) not in _FIRST_PAGE_ONLY:
+            return 0
+        with tifffile.TiffFile(path) as file:
+            first, *others = (math.prod(page.aspage().shaped[2:4]) for page in file.pages)
+    if max(others, default=0) > first:
+        raise ImageError(f"{path} starts with a preview. Save its largest image as a file alone.")
+    return others.count(first)
+
 # %% ../../nbs/images/01_reading.ipynb #ff55fe34
 MAX_TILE = 4096  # a larger image is no tile
 _DEPTH = 3
@@ -356,3 +381,11 @@ def identify(source: Path) -> tuple[str, int]:
             file.seek(start)
             digest.update(file.read(_SAMPLE_BYTES))
     return digest.hexdigest(), status.st_mtime_ns if step > _SAMPLE_BYTES else 0
+
+
+def checksum(source: Path) -> str:
+    """A hash of every byte of an image or a folder of tiles."""
+    if source.is_dir():
+        return files_digest(images_in(source))
+    with source.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

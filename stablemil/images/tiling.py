@@ -4,16 +4,17 @@
 
 # %% auto #0
 __all__ = ['GLANCE', 'DARK', 'COLOURED', 'UNEVEN', 'LEAST_MARKED', 'READERS', 'THUMBNAIL', 'ROLE_COLOURS', 'marked_share',
-           'worth_keeping', 'read_ahead', 'Tiling', 'tile_image', 'places_in', 'tile_folder', 'whereabouts_of',
-           'write_features', 'rewrite_origin', 'find_source', 'read_tiles', 'read_overview', 'write_geojson']
+           'worth_keeping', 'read_ahead', 'Tiling', 'tile_image', 'places_in', 'tile_folder', 'route_to',
+           'whereabouts_of', 'places_of', 'write_features', 'rewrite_origin', 'find_source', 'read_tiles',
+           'read_overview', 'write_geojson']
 
 # %% ../../nbs/images/03_tiling.ipynb #21c24c39
+import hashlib
 import io
 import json
 import math
 import os
 import re
-import shutil
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -31,8 +32,9 @@ from scipy.spatial import KDTree
 
 from ..core.validation import warn_user
 from ..data.bags import Array, Bags
+from ..data.files.recipes import last_seen
 from ..data.files.request import some
-from ..data.files.writing import FilePath, atomic
+from ..data.files.writing import FilePath, atomic, atomic_hdf5
 from ..data.slide_files import Slide, read_coords, read_names, read_origin, read_thumbnail
 from ..data.slides import SlideBags
 from stablemil.images.reading import (
@@ -40,6 +42,7 @@ from stablemil.images.reading import (
     WHITE,
     ImageError,
     Pyramid,
+    checksum,
     cut_out,
     decoding,
     identify,
@@ -47,6 +50,7 @@ from stablemil.images.reading import (
     level_for,
     load_image,
     open_image,
+    unread_planes,
 )
 
 # %% ../../nbs/images/03_tiling.ipynb #abd434fa
@@ -110,6 +114,7 @@ class Tiling:
     size: tuple[int, int]  # of the whole at level 0
     thumbnail: Image.Image | None  # None if the tiles' places are not known
     is_scant: bool
+    unread_planes: int
     mpp: float | None = None
     scanned_from: tuple[int, int] = (0, 0)
     names: list[str] | None = None  # where each tile is a file
@@ -152,7 +157,7 @@ def _survey(image: Pyramid, span: int) -> tuple[Array, Image.Image]:
 
 def tile_image(path: Path, tile: int, mpp: float | None, keep_blank: bool = False) -> Tiling:
     """Tiles of `tile` pixels at `mpp`, or at full resolution if either scale is unknown."""
-    image = open_image(path)
+    image, unread = open_image(path), unread_planes(path)
     span = max(1, round(tile * mpp / image.mpp)) if mpp and image.mpp else tile
     if span > 2 * MAX_TILE * image.downsamples[-1]:
         raise ImageError(f"A tile would span {span:,} pixels of {path}. Choose a finer scale.")
@@ -166,7 +171,7 @@ def tile_image(path: Path, tile: int, mpp: float | None, keep_blank: bool = Fals
         return cut_out(image, tuple(coords[number].tolist()), (span, span), (tile, tile))
 
     return Tiling(
-        coords, span, read, image.size, thumbnail, is_scant, image.mpp, image.scanned_from
+        coords, span, read, image.size, thumbnail, is_scant, unread, image.mpp, image.scanned_from
     )
 
 # %% ../../nbs/images/03_tiling.ipynb #0aaffdce
@@ -218,21 +223,45 @@ def tile_folder(folder: Path, keep_blank: bool = False) -> Tiling:
     def read(number: int) -> Image.Image:
         return _load_tile(folder / names[number])
 
-    thumbnail = canvas if places else None
-    return Tiling(coords[is_kept], span, read, (width, height), thumbnail, is_scant, names=names)
+    thumbnail, size = canvas if places else None, (width, height)
+    unread = unread_planes(paths[0])
+    return Tiling(coords[is_kept], span, read, size, thumbnail, is_scant, unread, names=names)
 
 # %% ../../nbs/images/03_tiling.ipynb #1c4d00e2
+def _step(name: str) -> str:
+    return name if name == os.pardir else hashlib.sha256(os.fsencode(name)).hexdigest()[:12]
+
+
+def route_to(source: Path, target: Path) -> list[str] | None:
+    """The way from a feature file's folder to an image, or None if that is on another drive."""
+    with suppress(ValueError):
+        way = os.path.relpath(source.parent.resolve() / source.name, target.parent.resolve())
+        return [_step(name) for name in Path(way).parts]
+    return None
+
+
+def _follow(route: list[str], place: Path) -> Path | None:
+    with suppress(OSError, StopIteration):
+        for step in route:
+            place /= next(name for name in (os.pardir, *os.listdir(place)) if _step(name) == step)
+        return place
+    return None
+
+
 def whereabouts_of(source: Path, target: Path) -> dict[str, Any]:
     """The part of an origin that finds and identifies the image."""
     digest, changed = identify(source)
-    paths = [str(source.absolute())]
-    with suppress(ValueError):  # on another drive
-        paths.insert(
-            0, os.path.relpath(source.parent.resolve() / source.name, target.parent.resolve())
-        )
-    return {"paths": paths, "digest": digest, "changed": changed}
+    route = route_to(source, target)
+    return {"route": route, "digest": digest, "changed": changed, "checksum": checksum(source)}
 
 
+def places_of(slide: Slide, origin: dict[str, Any]) -> list[Path]:
+    """Where the file says that its image is. Those of the first release hold plain paths."""
+    home = slide.path.resolve().parent
+    followed = _follow(origin["route"], home) if origin.get("route") else None
+    return [followed] if followed else [home / path for path in origin.get("paths", ())]
+
+# %% ../../nbs/images/03_tiling.ipynb #12e53bf5
 def _write_tiling(file: h5py.File, tiling: Tiling) -> None:
     coords = file.create_dataset("coords", data=tiling.coords.astype(np.int64))
     coords.attrs.update(patch_size=tiling.span, patch_size_level0=tiling.span, patch_level=0)
@@ -255,8 +284,9 @@ def write_features(
     whereabouts: dict[str, Any],
 ) -> None:
     """Write the batches as they come. The file appears whole, or not at all."""
-    facts = {name: getattr(tiling, name) for name in ("size", "mpp", "scanned_from", "is_scant")}
-    with atomic(target) as temporary, h5py.File(temporary, "w", locking=False) as file:
+    noted = ("size", "mpp", "scanned_from", "is_scant", "unread_planes")
+    facts = {name: getattr(tiling, name) for name in noted}
+    with atomic_hdf5(target) as file:
         features = file.create_dataset("features", (len(tiling.coords), n_features), np.float32)
         features.attrs["encoder"] = recipe["encoder"]
         features.attrs["stablemil_recipe"] = json.dumps(recipe)
@@ -268,22 +298,34 @@ def write_features(
             start += len(batch)
 
 
-def rewrite_origin(target: Path, origin: dict[str, Any]) -> None:
-    """Point a file at an image that has moved."""
-    with atomic(target) as temporary:
-        shutil.copyfile(target, temporary)
-        with h5py.File(temporary, "r+", locking=False) as file:
-            file["features"].attrs["stablemil_origin"] = json.dumps(origin)
+def rewrite_origin(target: Path, whereabouts: dict[str, Any]) -> None:
+    """Point a file at an image that has moved. It is written afresh, as HDF5 erases nothing."""
+    with atomic_hdf5(target) as new, h5py.File(target, "r", locking=False) as old:
+        new.attrs.update(old.attrs)
+        for name in old:
+            old.copy(name, new, without_attrs=name == "features")
+        attributes = dict(old["features"].attrs)
+        origin = json.loads(attributes["stablemil_origin"]) | whereabouts
+        origin.pop("paths", None)
+        new["features"].attrs.update(attributes | {"stablemil_origin": json.dumps(origin)})
 
 # %% ../../nbs/images/03_tiling.ipynb #9589d8d5
+def _is_image_of(source: Path, origin: dict[str, Any]) -> bool:
+    digest, changed = identify(source)
+    if digest != origin["digest"]:
+        return False
+    is_in_doubt = source.is_dir() and changed != origin["changed"] and "checksum" in origin
+    return not is_in_doubt or checksum(source) == origin["checksum"]
+
+
 def find_source(slide: Slide) -> Path | None:
     """The image or folder of tiles that a file was made from, if it is still there."""
     origin = read_origin(slide) or {}
     with decoding(slide.path):
-        for place in origin.get("paths", ()):
-            source = slide.path.resolve().parent / place
+        noted = last_seen("images", origin.get("checksum", ""))
+        for source in filter(None, [noted, *places_of(slide, origin)]):
             with suppress(OSError, ImageError):
-                if identify(source)[0] == origin["digest"]:
+                if _is_image_of(source, origin):
                     return source
     return None
 

@@ -36,7 +36,6 @@ from stablemil.data.files.roles import (
     label_roles,
     site_role,
     suggests_role,
-    warn_of_patients,
 )
 from .rows import Rows, content, is_text, objects
 from stablemil.data.files.tables import (
@@ -179,11 +178,7 @@ def _text_roles(table: Table, position: int, request: Request) -> tuple[Roles, A
     roles |= detail_roles(table, roles, ("instance", "instance_label", "patient"))
     roles |= site_role(table, roles, bags)
     roles |= label_roles(table, roles, bags, request)
-    roles = {p: role for p, role in roles.items() if role != "spare"}
-    if "bag" in roles.values():
-        unused = (p for p in range(len(table.names)) if p not in roles)
-        warn_of_patients(table, roles, unused, request)
-    return roles, ids
+    return {p: role for p, role in roles.items() if role != "spare"}, ids
 
 
 def text_rows(table: Table, position: int, request: Request) -> Rows:

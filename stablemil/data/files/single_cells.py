@@ -19,6 +19,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Unpack
 
+import h5py
 import numpy as np
 import pandas as pd
 from scipy import sparse
@@ -26,6 +27,7 @@ from scipy import sparse
 from ..bags import READ_WITH, Array, Bags, Details, as_numbers, as_stored
 from stablemil.data.files.request import (
     MAX_BYTES,
+    MAX_NUMBERS,
     ROLES,
     FileError,
     Request,
@@ -47,7 +49,6 @@ from stablemil.data.files.roles import (
     detail_roles,
     has_fractions,
     site_role,
-    warn_of_patients,
 )
 from stablemil.data.files.rows import (
     MISSING,
@@ -69,7 +70,7 @@ from stablemil.data.files.tables import (
     rank,
     read_frame,
 )
-from .writing import FilePath, atomic
+from .writing import FilePath, atomic, atomic_hdf5
 from ..slides import SlideBags
 
 # %% ../../../nbs/data/files/20_single_cells.ipynb #23239f27
@@ -200,7 +201,10 @@ class SpilledCells(SlideBags):
         self._folder = tempfile.TemporaryDirectory(prefix="stablemil-cells-")
         paths = [Path(self._folder.name, f"{number}.npy") for number in range(len(ids))]
         for path, cells in zip(paths, samples, strict=True):
-            np.save(path, np.ascontiguousarray(cells))
+            content = io.BytesIO()  # NumPy's own writing does not say that the disk is full
+            np.save(content, np.ascontiguousarray(cells))
+            with atomic(path) as temporary:
+                temporary.write_bytes(content.getbuffer())
         super().__init__(paths, ids, **details)
 
 
@@ -239,6 +243,15 @@ def is_anndata(source: Any) -> bool:
     return isinstance(source, getattr(sys.modules.get("anndata"), "AnnData", ()))
 
 
+def _check_size(path: Path) -> None:
+    items: list[Any] = []
+    with h5py.File(path, "r", locking=False) as file:
+        file.visititems(lambda _, item: items.append(item))
+        arrays = [item for item in items if isinstance(item, h5py.Dataset) and item.size]
+        check_limit(max((a.size for a in arrays), default=0), MAX_NUMBERS, "numbers in a matrix")
+        check_limit(sum(array.nbytes for array in arrays), MAX_BYTES, "bytes when unpacked")
+
+
 def _opened(source: Any) -> Any:
     if not isinstance(source, str | os.PathLike):
         return source
@@ -246,6 +259,7 @@ def _opened(source: Any) -> Any:
     path = Path(source).expanduser()
     check_limit(path.stat().st_size, MAX_BYTES, "bytes")
     with damaged("an .h5ad file"), warnings.catch_warnings(action="ignore"):
+        _check_size(path)
         return anndata.read_h5ad(path)
 
 # %% ../../../nbs/data/files/20_single_cells.ipynb #e11b6e21
@@ -288,6 +302,9 @@ def _matrix(data: Any, layer: str, request: Request) -> tuple[Any, list[str]]:
     if len(kept) < len(names):
         matrix, names = matrix[:, kept], [names[i] for i in kept]
     request.notes.append(f"{count(len(names), 'feature')} from {layer!r}: {some(names, 8)}.")
+    unread = [f"layers/{name}" for name in data.layers if name] + ["raw"] * (data.raw is not None)
+    if unread := [name for name in unread if name != layer]:
+        request.notes.append(f"These matrices are not read: {some(unread, 12)}.")
     request.notes.append(transform_note(request))
     return transformed(compact(matrix), request), names
 
@@ -350,9 +367,7 @@ def _obs_roles(table: Table, request: Request, features: list[str]) -> Roles:
     roles |= site_role(table, roles, bags)
     if "label" not in roles.values() and request.labels is None:
         roles |= _label(table, roles, bags, request)
-    roles = {p: role for p, role in roles.items() if role != "spare"}
-    warn_of_patients(table, roles, (p for p in range(len(table.names)) if p not in roles), request)
-    return roles
+    return {p: role for p, role in roles.items() if role != "spare"}
 
 # %% ../../../nbs/data/files/20_single_cells.ipynb #63da81af
 OURS = "stablemil_"  # starts the name of each column that we write to obs
@@ -422,14 +437,23 @@ def read_anndata(source: Any, request: Request) -> Rows:
 _WRITTEN = ("score", "effect", "role", "class")
 
 
+def _pooled_rows(cells: pd.Index, names: pd.Series) -> Array:
+    """A pooled bag calls its cells sample/cell, and either part may hold slashes of its own."""
+    rows = np.full(len(names), -1)
+    for _ in range(names.str.count("/").max()):
+        names = names.str.partition("/")[2]
+        rows = np.where(rows < 0, cells.get_indexer(names), rows)
+    return rows
+
+
 def _rows_of_cells(data: Any, table: pd.DataFrame) -> Array:
-    if not {"bag", "instance", "score"} <= set(table):
+    if not {"bag", "instance", "score"} <= set(table) or table.empty:
         raise ValueError("Expected the table of explain, for bags that were read from an AnnData.")
     cells = pd.Index(_cell_ids(data))
     names = table["instance"].astype(str)
     rows = cells.get_indexer(names)
-    if (rows < 0).all():  # a pooled bag puts the sample before each name
-        rows = cells.get_indexer(names.str.partition("/")[2])
+    if (rows < 0).all():
+        rows = _pooled_rows(cells, names)
     if (rows < 0).any():
         raise ValueError(f"The AnnData has no cell {some(names[rows < 0])}.")
     if len(np.unique(rows)) < len(rows):
@@ -458,6 +482,7 @@ def write_scores(source: Any, table: pd.DataFrame, path: FilePath | None = None)
         obs[OURS + name] = placed[name].to_numpy() if is_number else pd.Categorical(placed[name])
     data.obs = obs
     if path is not None:
-        with atomic(path) as temporary:
-            data.write_h5ad(temporary)
+        data.strings_to_categoricals()
+        with atomic_hdf5(path) as file:
+            optional("anndata", "cells").io.write_elem(file, "/", data)
     return data
