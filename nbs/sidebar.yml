@@ -116,6 +116,7 @@ website:
               - data/10_image_bags.ipynb
               - data/11_colon.ipynb
               - data/13_cohorts.ipynb
+              - data/14_origin.ipynb
               - images/01_reading.ipynb
               - images/03_tiling.ipynb
               - images/04_encoders.ipynb
@@ -155,8 +156,11 @@ website:
               - data/files/04_rows.ipynb
               - data/files/06_tables.ipynb
               - data/files/07_text_formats.ipynb
+              - data/files/08_coordinates.ipynb
               - data/files/09_roles.ipynb
               - data/files/11_sheets.ipynb
+              - data/files/12_patients.ipynb
+              - data/files/13_study.ipynb
               - data/files/15_matlab.ipynb
               - data/files/18_reading.ipynb
               - data/files/19_exporting.ipynb

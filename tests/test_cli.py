@@ -150,7 +150,8 @@ def test_predict_gives_one_row_per_bag_whatever_the_order_of_rows_and_columns():
     assert expected.bag.tolist() == frame.slide.unique().tolist()
     chances = load("model").predict_proba(read_bags("cells.csv")[0])
     assert_allclose(expected[["probability_cancer", "probability_normal"]], chances)
-    assert "equals the label for 48 of 48" in done.stderr
+    assert "48 bags of these were used in training" in done.stderr
+    assert "equals the label" not in done.stderr
     new = frame[["shape", "stain", "slide", "size"]].assign(extra=0.5)
     new.sample(frac=1, random_state=0).to_csv("new.csv", sep=";", decimal=",", index=False)
     assert not run("predict model new.csv -o calls.tsv").stdout
@@ -182,9 +183,9 @@ def test_the_model_settles_what_new_data_leaves_open():
 def test_formulas_and_markup_stay_text():
     frame = cells().replace({"slide": {"000": "=1+1", "001": "<b>x</b>"}, "site": {"north": "@n"}})
     frame.to_csv("odd.csv", index=False)
-    for command in ("predict model odd.csv", "explain model odd.csv"):
+    for command in ("predict model odd.csv", "explain model odd.csv --report r.html"):
         assert table(run(command).stdout).bag.unique()[:2].tolist() == ["'=1+1", "<b>x</b>"]
-    page = Path("stablemil-report.html").read_text(encoding="utf-8")
+    page = Path("r.html").read_text(encoding="utf-8")
     assert "&lt;b&gt;x&lt;/b&gt;" in page and "<b>x" not in page
     assert "'@n" in run("evaluate odd.csv -m MiFV --by sites -o -").stdout
 
@@ -223,8 +224,8 @@ def test_a_folder_of_slides():
     run(f"fit slides -o m --pos-label cancer {QUICK}")
     calls = table(run("predict m slides").stdout)
     assert calls.prediction.equals(calls.label)
-    assert len(table(run("explain m slides").stdout)) == 288
-    assert Path("stablemil-report.html").read_text(encoding="utf-8").count("Heat map") == 48
+    assert len(table(run("explain m slides --report r.html").stdout)) == 288
+    assert Path("r.html").read_text(encoding="utf-8").count("Heat map") == 48
     assert "MILES" in run("evaluate slides -m MILES --by sites").stdout
     assert "among the inputs" in run("predict m slides -o slides/sheet.csv", 2).stderr
 
@@ -349,11 +350,11 @@ def start(command):
 
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX pipes")
 def test_a_closed_pipe_ends_quietly_and_the_report_is_finished():
-    with start("explain model cells.csv") as process:
+    with start("explain model cells.csv --report r.html") as process:
         process.stdout.close()
         said = process.stderr.read()
     assert process.returncode == 141
-    assert said.splitlines()[-1] == "Wrote the report to stablemil-report.html"
+    assert said.splitlines()[-1] == "Wrote the report to r.html"
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")

@@ -1,7 +1,5 @@
 """What a column does decides its role, and doubt is a warning whose advice works."""
 
-import re
-import shlex
 import warnings
 
 import numpy as np
@@ -45,11 +43,6 @@ def run(*words):
     return CliRunner().invoke(app, [str(word) for word in words])
 
 
-def advice(message, role):
-    """The flags that a message suggests for a role, as a shell would split them."""
-    return shlex.split(re.search(rf"\((--column [^()]*={role}'?)\)", message)[1])
-
-
 @pytest.mark.parametrize(
     "name", ["pat_id", "patient_barcode", "bcr_patient_barcode", "case_submitter_id", "MRN"]
 )
@@ -61,25 +54,6 @@ def test_clinical_names_for_the_patient_are_used(name):
 def test_the_coarsest_patient_column_wins():
     frame = tiles(case_id=[f"C{i}" for i in range(N_BAGS)], patient_id=[f"P{p}" for p in PATIENTS])
     assert len(set(read_file(saved(frame)).bags.patients)) == N_BAGS // 2
-
-
-@pytest.mark.parametrize("ids", [[f"x{p}" for p in PATIENTS], 7000 + PATIENTS])
-@pytest.mark.parametrize("in_sheet", [False, True])
-def test_a_column_that_groups_like_patients_is_warned_of_under_any_name(ids, in_sheet):
-    frame, flags = tiles(at=15, **{"Fall Nr": ids}), []
-    if in_sheet:
-        sheet = frame[["slide", "Fall Nr", "label"]].drop_duplicates()
-        frame, flags = frame[["slide", *FEATURES]], ["--labels", saved(sheet, "sheet.csv")]
-    command = ["evaluate", saved(frame), *flags, "-m", "MeanLogistic", "--folds", 2]
-    (warning,) = [line for line in run(*command).stderr.splitlines() if "be the patient" in line]
-    assert warning.startswith("Warning: Column 'Fall Nr'")
-    assert "grouped by patient" in run(*command, *advice(warning, "patient")).output
-    assert "be the patient" not in run(*command, *advice(warning, "ignore")).output
-
-
-def test_groups_that_have_nothing_to_do_with_the_label_are_no_patients():
-    frame = tiles(stain=["a", "b"] * 20, rack=[f"r{i // 4}" for i in range(N_BAGS)])
-    assert not [note for note in read_file(saved(frame)).skipped if "patient" in note]
 
 
 @pytest.mark.parametrize("at", [0, 15, WIDTH])
@@ -127,6 +101,8 @@ def test_bags_of_one_instance_keep_their_features():
         ("Centroid X µm", "Centroid Y µm"),
         ("Location_Center_X", "Location_Center_Y"),
         ("x_centroid", "y_centroid"),
+        ("AreaShape_Center_X", "AreaShape_Center_Y"),
+        ("Centroid X px", "Centroid Y px"),
         ("CenterX_global_px", "CenterY_global_px"),
     ],
 )
@@ -135,6 +111,27 @@ def test_other_tools_coordinates(names):
     bags = read_file(saved(tiles().assign(**dict(zip(names, places.T, strict=True))))).bags
     assert list(bags.feature_names) == FEATURES
     np.testing.assert_allclose(bags.coords, places, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "names", [("XM", "YM"), ("nucleusX", "nucleusY"), ("X [microns]", "Y [microns]")]
+)
+@pytest.mark.parametrize("are_places", [False, True])
+def test_a_pair_under_any_other_name_goes_by_its_values(names, are_places):
+    rng = np.random.default_rng(1)
+    frame = tiles().assign(slide=np.repeat(list("abcd"), N_BAGS), label=1)
+    draw = rng.uniform(0, 9999, (160, 2)) if are_places else rng.normal(500, 50, (160, 2))
+    bags = read_file(saved(frame.assign(**dict(zip(names, draw.T, strict=True))))).bags
+    assert list(bags.feature_names) == FEATURES + ([] if are_places else list(names))
+    assert (bags.coords is not None) == are_places
+
+
+def test_no_other_place_becomes_a_feature():
+    names = ["x", "y", "x_centroid", "y_centroid", "z_centroid", "Centroid X px"]
+    places = np.random.default_rng(1).uniform(0, 9999, (len(names), N_BAGS * SIZE))
+    path = saved(tiles().assign(**dict(zip(names, places, strict=True))))
+    for columns in ({"x": "x", "y": "y"}, None):
+        assert list(read_file(path, columns=columns).bags.feature_names) == FEATURES
 
 
 @pytest.mark.parametrize(

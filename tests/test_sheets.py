@@ -267,7 +267,7 @@ def test_slideflow_coordinates(put):
 def test_slides_that_were_made_differently(put, owner, name, values):
     for slide, value in zip(("f/a.h5", "f/b.h5"), values, strict=True):
         put(slide, {"feats": X, "coords": PLACES}, **{owner: {name: value}})
-    with pytest.warns(UserWarning, match="'{}' in 'a.h5'; '{}' in 'b.h5'".format(*values)):
+    with pytest.raises(FileError, match="'{}' in 'a.h5'; '{}' in 'b.h5'".format(*values)):
         read_bags("f")
 
 

@@ -16,6 +16,7 @@ from scipy import sparse
 
 from stablemil import Bags, read_bags, write_bags
 from stablemil.data.files import read_file
+from stablemil.data.files.patients import respelled
 from stablemil.data.files.rows import tidy
 from stablemil.data.files.writing import as_text, atomic, from_text, write_table
 from stablemil.data.slides import SlideBags
@@ -47,7 +48,7 @@ def labelled_bags(draw):
         sparse.csr_array(matrix) if draw(st.booleans()) else matrix,
         sizes,
         each(names, len(sizes), unique=True),
-        patients=maybe(each(names, len(sizes))),
+        patients=maybe(respelled(np.array(each(names, len(sizes)), object))),
         sites=maybe(each(st.sampled_from(["north", "01", "NA"]), len(sizes))),
         instance_ids=maybe(each(names, n)),
         instance_labels=maybe(each(st.integers(0, 1), n)),

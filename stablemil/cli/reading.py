@@ -49,8 +49,8 @@ class Flags:
     column: Annotated[
         list[str] | None,
         _flag(
-            "Give a column a role: instance, instance_label, patient, site, x, y, feature or "
-            "ignore. May be repeated.",
+            "Give a column a role: instance, instance_label, patient, site, split, x, y, feature "
+            "or ignore. May be repeated.",
             metavar="NAME=ROLE",
         ),
     ] = None
@@ -88,14 +88,22 @@ class Flags:
     skip_unusable: Annotated[
         bool, _flag("Leave out damaged files, and blank images.", "--skip-unusable")
     ] = False
+    patient_parts: Annotated[
+        int | None,
+        _flag("How many leading parts of a bag's name are its patient; 0 for none.", metavar="N"),
+    ] = None
+    assume_alike: Annotated[
+        bool,
+        _flag("Take features to be made alike, whatever their files record.", "--assume-alike"),
+    ] = False
     pool_patients: Annotated[
         bool, _flag("Make one bag of each patient's slides.", "--pool-patients")
     ] = False
 
     def options(self) -> dict[str, Any]:
         """The keyword arguments for `read_file`."""
-        options = {name: value for name, value in asdict(self).items() if value}
-        options |= {} if self.arcsinh is None else {"arcsinh": self.arcsinh}  # 0 is a mistake
+        given = asdict(self).items()
+        options = {name: v for name, v in given if v is not None and v is not False and v != []}
         options.pop("pool_patients", None)
         pairs = [text.rpartition("=") for text in options.pop("column", [])]
         for name, _, role in pairs:
@@ -157,12 +165,13 @@ def read_quietly(file: Path, options: dict[str, Any]) -> tuple[Any, list[str]]:
     return _with_warnings(reading, [str(each.message) for each in caught])
 
 
-def pooled(reading: Any, flags: Flags) -> Any:
-    """The reading with one bag for each patient, if the flags ask for that."""
-    if not flags.pool_patients:
-        return reading
+def pooled(reading: Any, flags: Flags, recipe: dict[str, Any] | None = None) -> Any:
+    """The reading with one bag for each patient, if the flags or a model's `recipe` say so."""
+    from stablemil.data.origin import needs_pooling
     from stablemil.data.slides import pool_patients
 
+    if not (flags.pool_patients or needs_pooling(reading.bags, recipe)):
+        return reading
     bags, y = pool_patients(reading.bags, reading.y)
     note = f"Pooled {count(len(reading.bags), 'bag')} into {len(bags):,}, one for each patient."
     return replace(reading, bags=bags, y=y, notes=[*reading.notes, note])
@@ -184,7 +193,7 @@ def read(file: Path, flags: Flags, model: Any = None) -> Any:
     reading, warned = (
         read_quietly(file, options) if first is None else _remade(first, file, options)
     )
-    reading = pooled(reading, flags)
+    reading = pooled(reading, flags, recipe)
     bags = reading.bags
     if first is not None and bags.feature_names and not hasattr(first, "feature_names_in_"):
         reading.notes.append("The model's features had no names, so columns are taken in order.")
@@ -197,14 +206,24 @@ def read(file: Path, flags: Flags, model: Any = None) -> Any:
 
 
 def read_labelled(file: Path, flags: Flags) -> Any:
-    """Read a file that must have labels."""
+    """The bags to learn from: those of a file with labels, without any that it marks as test."""
     reading = read(file, flags)
     if reading.y is None:
         raise ValueError(
             f"{file} has no labels. Name their column with --label-column, or give a second "
             "table with --labels."
         )
-    return reading
+    if (is_test := reading.bags.is_test) is None or not is_test.any():
+        return reading
+    if is_test.all():
+        raise ValueError(f"All bags in {file} are kept for testing, so none is left to learn from.")
+    note = (
+        f"Left out {count(is_test.sum(), 'test bag')}, and used the other {(~is_test).sum():,}. "
+        "To score the test bags, run predict on the same file with a model from fit."
+    )
+    say(note)
+    bags, y = reading.bags[~is_test], reading.y[~is_test]
+    return replace(reading, bags=bags, y=y, skipped=[*reading.skipped, note])
 
 # %% ../../nbs/cli/01_reading.ipynb #975845a9
 def _read_despite_gaps(file: Path, **options: Any) -> Any:

@@ -169,6 +169,7 @@ class Details(TypedDict, total=False):
 
     patients: Any  # one per bag
     sites: Any
+    is_test: Any
     instance_ids: Any  # one per instance, in row order
     instance_labels: Any
     coords: Any  # (instances, 2)
@@ -178,7 +179,7 @@ class Details(TypedDict, total=False):
     recipe: Any  # a dictionary of plain values
 
 # %% ../../nbs/data/00_bags.ipynb #06382e25
-_PER_BAG = {"patients": "patient", "sites": "site"}
+_PER_BAG = {"patients": "patient", "sites": "site", "is_test": "test mark"}
 _PER_INSTANCE = {"instance_ids": (), "instance_labels": (), "coords": (2,)}
 _TABLES = ("annotations", "set_aside")
 
@@ -188,7 +189,10 @@ def _checked(name: str, values: Any, ids: Array, sizes: Array, width: int) -> An
         return None
     if name in _PER_BAG:
         check_order(values, ids.tolist(), _PER_BAG[name])
-        return one_per_bag(values, len(ids), name)
+        own = one_per_bag(values, len(ids), name)
+        if name == "is_test" and not set(own) <= {False, True}:
+            raise ValueError("is_test must be True or False for each bag.")
+        return own.astype(bool) if name == "is_test" else own
     if name in _PER_INSTANCE:
         return one_per_instance(values, sizes, name, _PER_INSTANCE[name])
     if name == "recipe":
@@ -230,6 +234,7 @@ class Bags:
       (channels, height, width).
     - `ids`: one name per bag; by default its position.
     - `patients`, `sites`: one value per bag.
+    - `is_test`: for each bag, whether it is kept for testing. No model is fitted on those.
     - `instance_ids`, `instance_labels`, `coords`: one value, or one (x, y), per instance.
     - `annotations`: a table with a row per instance, such as its cell type or its sentence. It is
       shown beside the evidence, and no model sees it.
@@ -245,6 +250,7 @@ class Bags:
     instance_shape: tuple[int, ...]
     patients: Array | None = None
     sites: Array | None = None
+    is_test: Array | None = None
     instance_ids: Array | None = None
     instance_labels: Array | None = None
     coords: Array | None = None

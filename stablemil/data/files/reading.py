@@ -23,6 +23,7 @@ import pyarrow as pa
 from ..bags import Array, Bags
 from .exporting import MANIFEST, read_packed
 from .matlab import is_matlab, read_matlab
+from .patients import find_patients
 from stablemil.data.files.request import (
     MAX_FEATURES,
     FileError,
@@ -37,7 +38,7 @@ from stablemil.data.files.request import (
     some,
 )
 from .roles import agreement, header_roles, positional_roles, without_totals
-from .rows import Found, Rows, complete, group, with_presence_labels
+from .rows import UNUSED, Found, Rows, complete, group, with_presence_labels
 from .sentences import TFIDF, encode_sentences, text_column, text_rows
 from stablemil.data.files.sheets import (
     TABLE,
@@ -50,6 +51,7 @@ from stablemil.data.files.sheets import (
     stacked,
 )
 from .single_cells import is_anndata, read_anndata, read_cytometry
+from .study import check_not_survival, kept_for_testing
 from stablemil.data.files.tables import (
     Table,
     given_roles,
@@ -68,6 +70,7 @@ from stablemil.data.files.text_formats import (
 )
 from .writing import FilePath
 from ..slide_files import SUFFIXES
+from ..slides import noting
 
 # %% ../../../nbs/data/files/18_reading.ipynb #73b39f98
 _ONE_BAG = (*SUFFIXES, ".fcs")
@@ -268,6 +271,9 @@ def _finished(found: Found, request: Request) -> tuple[Bags, Array | None]:
     if unknown := [name for name in request.roles if name not in request.found]:
         raise NoColumnError(f"There is no column {some(unknown)}.")
     had_labels = "label" in found.per_bag
+    split = found.per_bag.pop("split", None)
+    others = [name for name in found.per_bag if name.startswith(UNUSED)]
+    unused = {name.removeprefix(UNUSED): found.per_bag.pop(name) for name in others}
     for role in list(found.per_bag):
         if request.drop_incomplete and pd.isna(found.per_bag[role]).any():
             del found.per_bag[role]
@@ -290,9 +296,16 @@ def _finished(found: Found, request: Request) -> tuple[Bags, Array | None]:
     for role in ("patient", "site"):
         if (values := done.get(role)) is not None:
             setattr(bags, f"{role}s", values.astype(object))
-    if done.get("label") is None and not (had_labels and request.drop_incomplete):
+    y, unused = done.get("label"), {name: values[kept] for name, values in unused.items()}
+    if y is None and not (had_labels and request.drop_incomplete):
         request.notes.append("There are no labels.")
-    return bags, done.get("label")
+    if y is not None and not request.drop_incomplete:
+        check_not_survival(y, unused, request)
+    if bags.patients is None or "patient" in done:  # those of packed bags are final
+        bags.patients = find_patients(bags, y, unused, request)
+    if split is not None:
+        bags.is_test = kept_for_testing(bags, split[kept], request)
+    return bags, y
 
 # %% ../../../nbs/data/files/18_reading.ipynb #109761be
 @dataclass
@@ -330,6 +343,8 @@ def fulfil(request: Request, source: Any) -> Reading:
     if request.encoder is not None and request.encoder.lower().replace("-", "") != TFIDF:
         bags = encode_sentences(bags, request.encoder)
         request.notes.append(f"The sentences were encoded by {request.encoder}.")
+    if request.assume_alike:
+        bags.recipe = noting(bags.recipe, "assume_alike")
     return Reading(bags, y, name, request.notes, request.skipped)
 
 # %% ../../../nbs/data/files/18_reading.ipynb #2bd2300c
@@ -354,6 +369,8 @@ class _Options(TypedDict, total=False):
     text_column: str | None
     text_rows: str | None
     encoder: str | None
+    patient_parts: int | None
+    assume_alike: bool
 
 
 def read_file(source: Any, **options: Unpack[_Options]) -> Reading:
@@ -379,7 +396,7 @@ def read_bags(source: Any, **options: Unpack[_Options]) -> tuple[Bags, Array | A
       of them is linked by the ids that they share.
     - `bag_column`, `label_column`: a name or, without a header, a number from 1 or "last".
     - `columns`: the roles of other columns, such as `{"scanner": "site"}`. The roles are instance,
-      instance_label, patient, site, x, y, feature and ignore.
+      instance_label, patient, site, split, x, y, feature and ignore.
     - `layout`: "header", or for a table without one "label-first", "label-second", "label-last",
       "c45", "spaced" or "unlabelled".
     - `sheet`: the name of a workbook's sheet.
@@ -396,6 +413,10 @@ def read_bags(source: Any, **options: Unpack[_Options]) -> tuple[Bags, Array | A
     - `text_rows`: whether rows are "sentences", or "documents" to be cut into sentences.
     - `encoder`: a sentence encoder's name or folder. Without one, or with "tfidf", the sentences
       get their features from the first step of a pipeline: see `with_tfidf`.
+    - `patient_parts`: how many leading parts of a bag's name are its patient, such as 3 for
+      `TCGA-05-4250-01Z`; 0 for none. By default the names show it.
+    - `assume_alike`: take the features to be made like each other and like a model's, whatever
+      their files record.
 
     A fault in a file raises `FileError`, a `ValueError`. What is left out gives a `SkippedWarning`.
     """

@@ -20,7 +20,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib import import_module
-from numbers import Real
+from numbers import Integral, Real
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -88,7 +88,7 @@ def count(number: int, thing: str) -> str:
 
 # %% ../../../nbs/data/files/01_request.ipynb #3bad36b0
 LAYOUTS = ("header", "label-first", "label-second", "label-last", "c45", "spaced", "unlabelled")
-ROLES = ("bag", "label", "instance", "instance_label", "patient", "site", "x", "y")
+ROLES = ("bag", "label", "instance", "instance_label", "patient", "site", "split", "x", "y")
 ROLES_AND_USES = (*ROLES, "feature", "ignore")
 
 # %% ../../../nbs/data/files/01_request.ipynb #1a05b827
@@ -113,6 +113,8 @@ class Request:
     text_column: str | None = None
     text_rows: str | None = None
     encoder: str | None = None
+    patient_parts: int | None = None
+    assume_alike: bool = False
     drop_incomplete: bool = False  # do without labels, patients or sites that some bags lack
     notes: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
@@ -126,6 +128,9 @@ class Request:
         for name, value, allowed in choices:
             if value is not None and value not in allowed:
                 raise ValueError(f"Unknown {name} {value!r}. Choose from {some(allowed, 10)}.")
+        parts = self.patient_parts
+        if parts is not None and not (isinstance(parts, Integral) and parts >= 0):
+            raise ValueError(f"patient_parts is a number of parts, from 0, not {parts!r}.")
         is_number = isinstance(self.arcsinh, Real) and not isinstance(self.arcsinh, bool)
         if self.arcsinh is not None and not (is_number and 0 < self.arcsinh < math.inf):
             raise ValueError(
