@@ -140,6 +140,9 @@ website:
             contents:
               - core/00_validation.ipynb
               - core/01_streaming.ipynb
+              - core/02_labels.ipynb
+              - core/17_copies.ipynb
+              - core/18_study.ipynb
               - core/19_cautions.ipynb
               - core/16_ranges.ipynb
               - core/03_estimator.ipynb

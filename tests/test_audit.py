@@ -160,7 +160,10 @@ def test_the_class_with_the_cause_is_audited_wherever_it_sorts():
     assert_array_equal(
         black_box(model, bags, labels, None).chances, model.predict_proba(bags)[:, 0]
     )
-    assert_allclose(black_box(SOUND, bags, labels, "cancer").chances, 1 - np.array(SOUND(bags)))
+    of_normal = black_box(lambda some: 1 - np.array(SOUND(some)), bags, labels, None)
+    assert_allclose(of_normal.chances, SOUND(bags), atol=1e-9)
+    with pytest.raises(ValueError, match="Pass y == 'cancer'"):
+        black_box(SOUND, bags, labels, None)
 
 
 def test_mistakes_are_explained():

@@ -8,7 +8,8 @@ from scipy import sparse
 from sklearn.model_selection import train_test_split
 
 from stablemil import Bags
-from stablemil.core.validation import check_bags, check_per_bag, positive_class
+from stablemil.core.labels import positive_class
+from stablemil.core.validation import check_bags, check_per_bag
 
 
 @given(st.lists(st.integers(1, 5), min_size=1, max_size=8), st.data())

@@ -29,7 +29,9 @@ def nearly_leaking():
 
 
 FAULTS = {
-    "site predicts the label": lambda: Bags(noise(), sites=np.array(["a", "b"])[Y]),
+    "site predicts the label": lambda: Bags(
+        noise(), sites=np.array(["a", "b"])[np.r_[1 - Y[:4], Y[4:]]]
+    ),
     "may leak the label": nearly_leaking,
     "size of a bag": lambda: Bags([x[: 3 + 5 * y] for x, y in zip(noise(), Y, strict=True)]),
     "little better than chance": lambda: Bags(noise()),

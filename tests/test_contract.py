@@ -287,8 +287,7 @@ def test_several_classes_of_which_one_has_no_cause(model):
     x = rng.normal(size=(120, 4, 3))
     x[y == "adeno", 0, 0] += 7
     x[y == "squamous", 0, 1] += 7
-    with pytest.warns(UserWarning, match="Assuming that 'normal' bags hold no cause"):
-        model.fit(x[:60], y[:60])
+    model.fit(x[:60], y[:60])
     bags, y = Bags(x[60:]), y[60:]
     assert (model.pos_label_.tolist(), model.neg_label_) == (["adeno", "squamous"], "normal")
     assert model.score(bags, y) > 0.8

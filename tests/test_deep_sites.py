@@ -66,7 +66,11 @@ def sites_that_do_not_matter(case):
         x[sites == 1, :, 1] += 9
     if case == "more witnesses at one":
         x[y & (sites == 1), 2:, 0] += 5
-    return x, y, {"one site": sites * 0, "a site for each bag": np.arange(200)}.get(case, sites)
+    return (
+        x,
+        y,
+        {"one site": sites * 0, "a site for every two bags": np.arange(200) // 2}.get(case, sites),
+    )
 
 
 @pytest.mark.parametrize(
@@ -76,7 +80,7 @@ def sites_that_do_not_matter(case):
         "a stain that says nothing of the label",
         "more witnesses at one",
         "one site",
-        "a site for each bag",
+        "a site for every two bags",
     ],
 )
 def test_sites_that_do_not_matter_change_nothing(case):

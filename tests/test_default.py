@@ -92,9 +92,9 @@ def test_a_site_that_predicts_the_label_is_named(task):
     names = np.where(y | (np.arange(len(y)) < 6), "north", "south")
     with pytest.warns(SiteWarning, match=r"from site 'north' have the label 1, and 0% .* 'south'"):
         quick().fit(bags, y, sites=names)
-    with pytest.warns(SiteWarning, match="No site has both classes"):
+    with pytest.raises(ValueError, match="every site holds one class"):
         quick().fit(bags, y, sites=y)
-    for harmless in (task.train.sites, ["only"] * len(y), np.arange(len(y))):
+    for harmless in (task.train.sites, ["only"] * len(y), np.arange(len(y)) // 3):
         with warnings.catch_warnings(action="error"):
             assert quick().fit(bags, y, sites=harmless).score(task.test.bags, task.test.y) > 0.8
     with pytest.raises(ValueError, match="one site for each of the 60 bags"):
@@ -103,10 +103,12 @@ def test_a_site_that_predicts_the_label_is_named(task):
 
 @pytest.mark.parametrize("routing", [False, True])
 def test_sites_pass_through_cross_validation(task, routing):
-    sites = pd.Series(np.where(task.train.y, "a", "b"), index=np.arange(60)[::-1])
+    sites = pd.Series(
+        np.where(task.train.y | (np.arange(60) % 10 == 0), "a", "b"), index=np.arange(60)[::-1]
+    )
     with sklearn.config_context(enable_metadata_routing=routing):
         model = quick().set_fit_request(sites=True) if routing else quick()
-        with pytest.warns(SiteWarning, match="100% of the bags from site 'a'"):
+        with pytest.warns(SiteWarning, match="0% of those from site 'b'"):
             scores = cross_val_score(
                 model, task.train.bags, task.train.y, params={"sites": sites}, cv=2
             )

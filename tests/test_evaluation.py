@@ -49,6 +49,7 @@ class Spy(BagClassifier):
     """Calls a bag positive if feature 0 passes a threshold, and records each fit."""
 
     fits: ClassVar[list] = []
+    keep_leaks = True
 
     def __init__(self, threshold=0, pos_label=None, random_state=None):
         self.threshold, self.pos_label, self.random_state = threshold, pos_label, random_state
@@ -254,7 +255,7 @@ def test_processes_do_not_change_the_results(task):
         (Spy(), {}, "must map names"),
         ({}, {}, "must map names"),
         ({"m": Spy()}, {"groups": PATIENTS[1:]}, "one group for each"),
-        ({"m": Spy()}, {"sites": [None, *SITES[1:]]}, "Bag 0 has no site"),
+        ({"m": Spy()}, {"groups": [None, *PATIENTS[1:]]}, "Bag 0 has no group"),
         ({"m": Spy()}, {"groups": SITES}, "5 folds need as many groups"),
         ({"m": Spy()}, {"groups": Y, "n_folds": 2}, "do not hold two classes"),
         ({"m": Spy()}, {"n_repeats": 0}, "n_repeats"),
@@ -262,7 +263,8 @@ def test_processes_do_not_change_the_results(task):
         ({"m": search(Spy(), [([0, 2], [1, 3])])}, {}, "number or a splitter"),
         ({"m": GridSearchCV(search(Spy()), {})}, {"groups": PATIENTS}, "inside a search"),
         ({"m": WRAPPERS["pipeline in search"](Peeker())}, {}, "Make the search the last step"),
-        ({"m": Spy(pos_label=9)}, {}, "'method': 'm', 'repeat': 0, 'fold': 0"),
+        ({"m": Spy(pos_label=9)}, {}, "pos_label is 9"),
+        ({"m": Spy(random_state="x")}, {}, "'method': 'm', 'repeat': 0, 'fold': 0"),
     ],
 )
 def test_bad_protocols_are_refused(methods, options, message):

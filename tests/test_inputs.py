@@ -99,11 +99,9 @@ def test_the_class_without_a_cause_is_found_among_many_features(storage, normal,
 def test_when_every_class_has_a_cause_the_highest_margin_wins():
     x = three_classes(normal=(0, 0, 7))
     with pytest.warns(UserWarning, match="every class hold a cause"):
-        model = MiSVM().fit(x, Y)
-    assert model.neg_label_ is None and model.score(three_classes((0, 0, 7), seed=1), Y) > 0.95
-    assert_array_equal(
-        model.decision_function(x)[:, 1], model.for_class("normal")._margins(Bags(x))
-    )
+        model = MiSVM().fit(x, y := np.where(Y == "normal", "mixed", Y))
+    assert model.neg_label_ is None and model.score(three_classes((0, 0, 7), seed=1), y) > 0.95
+    assert_array_equal(model.decision_function(x)[:, 1], model.for_class("mixed")._margins(Bags(x)))
     with pytest.raises(ValueError, match="no bag is negative"):
         instance_effects(model, x[0], x)
 
@@ -165,8 +163,9 @@ def test_protocols_take_any_storage_and_the_bags_own_patients_and_sites(storage,
     results = cross_validate_bags(methods, bags, Y, n_folds=3)
     assert sorted(results.n_test) == [12, 12, 24] and results.auc.min() > 0.9
     assert leave_one_site_out(methods, bags, Y).accuracy.min() > 0.8
+    sites = np.where(SICK | (np.arange(48) == 1), "a", "b")
     with pytest.raises(ValueError, match="no training bag of class 'adeno'"):
-        leave_one_site_out(methods, bags, Y, sites=Y, groups=np.arange(48))
+        leave_one_site_out(methods, bags, Y, sites=sites, groups=np.arange(48))
 
 
 def test_columns_are_matched_in_bags_of_any_kind():
@@ -281,7 +280,10 @@ NOISE = np.random.default_rng(3).normal(size=(48, 1))
         (CODES, "Feature 3 leaks the label"),
         (CODES + np.linspace(0, 0.5, 4), "Feature 3 leaks the label"),
         ((CODES == 1) + 0.33 * NOISE, "Feature 3 may leak the label: it is constant in each bag"),
-        ((CODES == 2) * [0, 0, 1, 0], "Feature 3 may leak .* just the bags of class 'squamous'"),
+        (
+            (CODES == 2) * [0, 0, 1, 0],
+            "Feature 3 (may leak|leaks) .* just the bags of class 'squamous'",
+        ),
         (NOISE, None),
         (0, None),
     ],
@@ -307,10 +309,9 @@ def test_diagnosis_covers_sites_sizes_and_patients(tmp_path):
     assert "one class" in diagnose(X, [1] * 48)[0]
 
 
-def test_a_guess_of_the_positive_class_has_its_own_warning():
-    for labels in (Y, np.where(SICK, "cancer", "normal")):
-        with pytest.warns(PositiveClassWarning):
-            MiSVM().fit(X, labels)
+def test_a_guess_among_several_classes_has_its_own_warning():
+    with pytest.warns(PositiveClassWarning, match="'plain' bags hold no cause"):
+        MiSVM().fit(X, np.where(Y == "normal", "plain", Y))
 
 
 def test_what_each_class_learned_is_pointed_to():

@@ -12,7 +12,6 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from stablemil import (
-    BagClassifier,
     Bags,
     InstanceTransformer,
     OutlierWarning,
@@ -121,22 +120,27 @@ def site_effect(seed):
 
 
 def test_a_site_effect_alone_is_no_finding():
+    def p(seed, with_sites):
+        x, y, patients, sites = site_effect(seed)
+        sites = sites if with_sites else None
+        return cross_val_explain(MeanLogistic(), x, y, groups=patients, sites=sites).p_value
+
     with warnings.catch_warnings(action="ignore"):
-        named = [cross_val_explain(MeanLogistic(), *site_effect(s)).p_value for s in range(20)]
-        unnamed = [cross_val_explain(MeanLogistic(), *site_effect(s)[:3]).p_value for s in range(9)]
+        named, unnamed = [p(s, True) for s in range(20)], [p(s, False) for s in range(9)]
     assert sum(p < 0.05 for p in named) <= 1
     assert np.median(unnamed) < 0.05
 
 
 def test_causes_are_withheld_when_the_folds_models_have_learned_the_site():
     x, y, *_ = site_effect(0)
-    x[:, 0, 0] += 20 * y
+    sites = np.r_[~y[:2], y[2:]]  # one patient keeps the sites from being the label
+    x[:, 0, 0] += 20 * sites
     with warnings.catch_warnings(record=True, action="always") as caught:
-        found = cross_val_explain(QUICK, x, y, sites=y, n_folds=2)
+        found = cross_val_explain(QUICK, x, y, sites=sites, n_folds=2)
     assert [each.category for each in caught] == [SiteWarning, WeakSignalWarning]
-    assert found.p_value == 1 and found.metrics.value["auc"] > 0.95
+    assert found.p_value > 0.05 and found.metrics.value["auc"] > 0.9
     assert "cause" not in set(found.instances.role)
-    assert "No site has both" in found.cautions[0]
+    assert "StableMIL adjusts" in found.cautions[0]
 
 
 @pytest.mark.parametrize(
@@ -196,15 +200,13 @@ def test_of_three_classes_only_one_that_shows_gets_causes():
     assert np.mean((causes["class"] == "tumour") & (causes.position == 0)) > 0.8
 
 
-def test_folds_that_guess_another_positive_class_are_fitted_again():
-    class Fickle(MeanLogistic):
-        def _fit_two(self, bags, labels):
-            self._name_sides(int("s0" in bags.ids) if self.pos_label is None else self.pos_label[0])
-            self._fit(bags, labels == self.pos_label_)
+def test_folds_that_guess_other_classes_are_fitted_again(monkeypatch):
+    def fickle(bags, labels):
+        return [1, 2] if "s0" in bags.ids else [0, 1]
 
-    assert isinstance(Fickle(), BagClassifier)
-    found = cross_val_explain(Fickle(), *cohort())
-    assert [model.pos_label_ for model in found.models] == [1] * 5
+    monkeypatch.setattr("stablemil.core.estimator.probed_classes", fickle)
+    found = cross_val_explain(MeanLogistic(), cohort()[0], np.arange(60) % 3)
+    assert [model.pos_label_.tolist() for model in found.models] == [[1, 2]] * 5
 
 
 def test_an_unfamiliar_bag_is_flagged_out_of_fold():
@@ -234,6 +236,7 @@ def test_mistakes_are_explained():
     for labels, options, message in [
         (y, {"sensitivity": 95}, "between 0 and 1"),
         (np.arange(60) % 3, {"sensitivity": 0.9}, "two classes"),
+        (y, {"sensitivity": 0.99}, "30 positive bags are too few .* at most 0.96"),
         (y, {"by": "ward"}, "by must be"),
         (y, {"sites": ["a"]}, "one site for each"),
     ]:

@@ -227,7 +227,8 @@ class MiFV(BagClassifier):
     - `n_components`: the number of Gaussians.
     - `C`: the SVM's cost of errors, or "auto" for 1.5 over the vectors' total variance.
     - `scale`: how features are scaled: "range", "standard" or None.
-    - `pos_label`: the class whose bags hold a cause; by default the last in sorted order.
+    - `pos_label`: the class whose bags hold a cause; needed unless the names make it plain.
+    - `keep_leaks`: whether to keep a feature that gives the label away.
     - `device`: "auto", "cpu" or "cuda".
     - `random_state`: seeds the mixture.
     """
@@ -236,6 +237,7 @@ class MiFV(BagClassifier):
     C: float | Literal["auto"] = "auto"
     scale: Scale = "range"
     pos_label: Any = None
+    keep_leaks: bool = False
     device: str = "auto"
     random_state: int | None = None
 

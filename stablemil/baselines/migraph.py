@@ -143,7 +143,8 @@ class MiGraph(BagClassifier):
     - `normalisation`: "unit" gives every bag a similarity of 1 to itself; "paper" does not.
     - `max_instances`: with more training instances than this, large bags are thinned.
     - `scale`: how features are scaled: "range", "standard" or None.
-    - `pos_label`: the class whose bags hold a cause; by default the last in sorted order.
+    - `pos_label`: the class whose bags hold a cause; needed unless the names make it plain.
+    - `keep_leaks`: whether to keep a feature that gives the label away.
     - `device`: "auto", "cpu" or "cuda".
     - `random_state`: has no effect, as nothing is random.
     """
@@ -154,6 +155,7 @@ class MiGraph(BagClassifier):
     max_instances: int | None = 100_000
     scale: Scale = "range"
     pos_label: Any = None
+    keep_leaks: bool = False
     device: str = "auto"
     random_state: int | None = None
 

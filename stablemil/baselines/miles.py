@@ -189,7 +189,8 @@ class MILES(PrototypeClassifier):
     - `penalty`: λ. A larger one keeps fewer prototypes.
     - `max_prototypes`: with more training instances than this, a random subset is used.
     - `scale`: how features are scaled: "range", "standard" or None.
-    - `pos_label`: the class whose bags hold a cause; by default the last in sorted order.
+    - `pos_label`: the class whose bags hold a cause; needed unless the names make it plain.
+    - `keep_leaks`: whether to keep a feature that gives the label away.
     - `device`: "auto", "cpu" or "cuda".
     - `random_state`: seeds the subset.
     """
@@ -199,6 +200,7 @@ class MILES(PrototypeClassifier):
     max_prototypes: int = 10_000
     scale: Scale = "range"
     pos_label: Any = None
+    keep_leaks: bool = False
     device: str = "auto"
     random_state: int | None = None
 

@@ -124,7 +124,8 @@ class MiSVM(BagClassifier):
       20,000, or 7,000 for sparse bags, on which libsvm is slow unless the kernel is held.
     - `refit_intercept`: whether to end by fitting the threshold to bags. The paper does not.
     - `scale`: how features are scaled: "range", "standard" or None.
-    - `pos_label`: the class whose bags hold a cause; by default the last in sorted order.
+    - `pos_label`: the class whose bags hold a cause; needed unless the names make it plain.
+    - `keep_leaks`: whether to keep a feature that gives the label away.
     - `device`: "auto", "cpu" or "cuda".
     - `random_state`: has no effect, as nothing is random.
     """
@@ -137,6 +138,7 @@ class MiSVM(BagClassifier):
     refit_intercept: bool = True
     scale: Scale = "range"
     pos_label: Any = None
+    keep_leaks: bool = False
     device: str = "auto"
     random_state: int | None = None
 

@@ -56,7 +56,8 @@ class MeanLogistic(BagClassifier):
     """Logistic regression on each bag's mean instance. Both classes weigh the same in its fit.
 
     - `C`: the inverse strength of the penalty on the weights of the standardised means.
-    - `pos_label`: the class whose bags hold a cause; by default the last in sorted order.
+    - `pos_label`: the class whose bags hold a cause; needed unless the names make it plain.
+    - `keep_leaks`: whether to keep a feature that gives the label away.
     - `device`: checked as for every method, but this one always runs on the CPU.
     - `random_state`: unused, as nothing here is random.
 
@@ -65,6 +66,7 @@ class MeanLogistic(BagClassifier):
 
     C: float = 0.1
     pos_label: Any = None
+    keep_leaks: bool = False
     device: str = "auto"
     random_state: int | None = None
 
@@ -156,13 +158,15 @@ class SummaryForest(BagClassifier):
     """A random forest on the mean, minimum, maximum and standard deviation of each bag.
 
     - `n_trees`: the number of trees.
-    - `pos_label`: the class whose bags hold a cause; by default the last in sorted order.
+    - `pos_label`: the class whose bags hold a cause; needed unless the names make it plain.
+    - `keep_leaks`: whether to keep a feature that gives the label away.
     - `device`: checked as for every method, but this one always runs on the CPU.
     - `random_state`: seeds the forest.
     """
 
     n_trees: int = 200
     pos_label: Any = None
+    keep_leaks: bool = False
     device: str = "auto"
     random_state: int | None = None
 

@@ -74,7 +74,8 @@ class MICS(MiGraph):
     - `normalisation`: "unit" gives every bag a similarity of 1 to itself; "paper" does not.
     - `max_instances`: with more training or test instances than this, large bags are thinned.
     - `scale`: how features are scaled: "range", "standard" or None.
-    - `pos_label`: the class whose bags hold a cause; by default the last in sorted order.
+    - `pos_label`: the class whose bags hold a cause; needed unless the names make it plain.
+    - `keep_leaks`: whether to keep a feature that gives the label away.
     - `device`: "auto", "cpu" or "cuda".
     - `random_state`: seeds uLSIF's centres.
     """
@@ -193,7 +194,8 @@ class MIKI(PrototypeClassifier):
     - `max_instances`: with more training or test instances than this, key instances are sought in
       thinned bags.
     - `scale`: how features are scaled: "range", "standard" or None.
-    - `pos_label`: the class whose bags hold a cause; by default the last in sorted order.
+    - `pos_label`: the class whose bags hold a cause; needed unless the names make it plain.
+    - `keep_leaks`: whether to keep a feature that gives the label away.
     - `device`: "auto", "cpu" or "cuda".
     - `random_state`: seeds the landmarks, the clusters and uLSIF's centres.
     """
@@ -204,6 +206,7 @@ class MIKI(PrototypeClassifier):
     max_instances: int | None = 100_000
     scale: Scale = "range"
     pos_label: Any = None
+    keep_leaks: bool = False
     device: str = "auto"
     random_state: int | None = None
 

@@ -19,27 +19,30 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from .cautions import find_cautions
+from .cautions import LeakWarning, find_cautions, without_leaks
 from .kernels import own_precision
+from .labels import causal_classes
 from .ranges import fingerprints, usual_range, usual_traits
 from .saving import save
 from stablemil.core.several_classes import (
     Treatment,
-    causal_classes,
     fit_against_rest,
     highest_margins,
     highest_scores,
+    probed_classes,
 )
+from .study import check_sites_differ_from_labels, training_bags
 from stablemil.core.validation import (
     BagsLike,
     CautionWarning,
     check_bags,
+    check_choice,
     check_classes,
     check_has_features,
+    check_instance_labels,
     check_per_bag,
     check_seed,
     class_codes,
-    positive_class,
     warn_user,
 )
 from ..data.bags import Array, Bags
@@ -53,14 +56,18 @@ class BagClassifier(ClassifierMixin, BaseEstimator, ABC):
     and `for_class` gives the model of one class. `cautions_` lists the reasons that `fit` found to
     distrust the model. `decision_threshold_` is None, unless `fit_for_sensitivity` has set the
     probability from which `predict` calls a bag positive. `recipe_` is how the training bags'
-    features were made, if they say so.
+    features were made, if they say so. `left_out_` has the position and the name of each feature
+    that leaked the label, and that the model therefore does not see.
     """
 
     pos_label: Any = None
+    keep_leaks: bool = False
     cautions_: Sequence[str] = ()
+    left_out_: Sequence[tuple[int, Any]] = ()
     decision_threshold_: float | None = None
     recipe_: dict[str, Any] | None = None
     _min_bags_per_class = 1
+    _uses_sites = False
     _can_be_saved = True  # our own estimators can, except the yardsticks
 
     @abstractmethod
@@ -73,65 +80,79 @@ class BagClassifier(ClassifierMixin, BaseEstimator, ABC):
         """Learn from bags and one label per bag."""
         return self._fit_classes(bags, y)
 
-    def _fit_classes(self, bags: BagsLike, y: ArrayLike, **known: Any) -> Self:
-        with self._recording(bags, y, known.get("sites")) as (bags, labels):
-            if len(self.classes_) == 2:
-                self._fit_two(bags, labels, **known)
-            else:
-                self._fit_each(
-                    bags, labels, lambda single, mask: single._fit_classes(bags, mask, **known)
-                )
+    def _fit_classes(
+        self, bags: BagsLike, y: ArrayLike, sites: Any = None, groups: Any = None, **more: Any
+    ) -> Self:
+        """Every `fit`. `_fit` gets `more` by name, and finds the sites and groups on its bags."""
+        given = check_bags(bags)
+        check_has_features(given)
+        check_seed(getattr(self, "random_state", None))
+        check_choice("keep_leaks", self.keep_leaks, (False, True))
+        bags, labels, rows = training_bags(given, y, sites=sites, groups=groups)
+        if "instance_labels" in more:
+            marks = check_instance_labels(more["instance_labels"], given)
+            more["instance_labels"] = [marks[row] for row in rows]
+        classes = check_classes(labels, self._min_bags_per_class)
+        causal = causal_classes(classes, self.pos_label)
+        if self._uses_sites:
+            check_sites_differ_from_labels(bags.sites, labels)
+        with self._afresh():
+            bags = self._record(bags, labels)
+            self._fit_causes(bags, labels, causal or probed_classes(bags, labels), more)
         return self
 
-    def _fit_two(self, bags: Bags, labels: Array, **known: Any) -> None:
-        self._name_sides(positive_class(self.classes_, self.pos_label))
-        self._fit(bags, labels == self.pos_label_, **known)
-
-    def _name_sides(self, pos_label: Any) -> None:
-        self.pos_label_ = pos_label
-        (self.neg_label_,) = set(self.classes_.tolist()) - {pos_label}
-
-    def _fit_each(self, bags: Bags, labels: Array, fit: Callable[[Any, Array], Any]) -> None:
-        names = self.classes_.tolist()
-        causal = causal_classes(bags, labels, self.pos_label)
-        self.estimators_: list[Self] = [
-            fit_against_rest(self, name, labels == name, fit) for name in causal
-        ]
-        self.pos_label_ = self.classes_[[name in causal for name in names]]
-        self.neg_label_ = next((name for name in names if name not in causal), None)
-
     @contextmanager
-    def _recording(
-        self, bags: BagsLike, y: ArrayLike, sites: ArrayLike | None = None
-    ) -> Iterator[tuple[Bags, Array]]:
-        """Check the input and forget any earlier fit, which comes back if this one fails."""
-        bags = check_bags(bags)
-        check_has_features(bags)
-        check_seed(getattr(self, "random_state", None))
-        labels = check_per_bag(y, bags, "label")
-        classes = check_classes(labels, self._min_bags_per_class)
-        sites = bags.sites if sites is None else check_per_bag(sites, bags, "site")
-        before = self.__dict__
-        stale = self._learned()
+    def _afresh(self) -> Iterator[None]:
+        """Forget any earlier fit, which comes back if this one fails."""
+        before, stale = self.__dict__, self._learned()
         self.__dict__ = {name: value for name, value in before.items() if name not in stale}
         try:
-            for text, category in find_cautions(bags, labels, sites):
-                self._caution(text, category)
-            self.classes_ = classes
-            self.instance_shape_ = bags.instance_shape
-            self.n_features_in_ = bags.n_features
-            self.usual_range_ = usual_range(bags)
-            self.usual_traits_ = usual_traits(bags, self.usual_range_)
-            self.fingerprints_ = fingerprints(bags)
-            if bags.recipe is not None:
-                self.recipe_ = bags.recipe
-            if bags.feature_names is not None:
-                self.feature_names_in_ = np.fromiter(bags.feature_names, dtype=object)
             with own_precision():
-                yield bags, labels
+                yield
         except BaseException:
             self.__dict__ = before
             raise
+
+    def _record(self, given: Bags, labels: Array) -> Bags:
+        """Keep what new bags are checked against, and give the bags without their leaks."""
+        bags, columns, leaks = without_leaks(given, labels, self.keep_leaks)
+        for text in leaks:
+            self._caution(text, LeakWarning)
+        for text, category in find_cautions(bags, labels, bags.sites, self):
+            self._caution(text, category)
+        if columns:
+            names = given.feature_names or range(given.n_features)
+            self.left_out_ = [(column, names[column]) for column in columns]
+        self.instance_shape_ = bags.instance_shape
+        self.n_features_in_ = bags.n_features
+        self.usual_range_ = usual_range(bags)
+        self.usual_traits_ = usual_traits(bags, self.usual_range_)
+        self.fingerprints_ = fingerprints(bags)
+        if bags.recipe is not None:
+            self.recipe_ = bags.recipe
+        if given.feature_names is not None:
+            self.feature_names_in_ = np.fromiter(bags.feature_names or (), dtype=object)
+        return bags
+
+    def _fit_causes(
+        self, bags: Bags, labels: Array, causal: list[Any], more: dict[str, Any]
+    ) -> None:
+        recorded = self._learned()
+        self.classes_ = np.unique(labels)
+        names = self.classes_.tolist()
+        self.neg_label_ = next((name for name in names if name not in causal), None)
+        if len(names) == 2:
+            self.pos_label_ = causal[0]
+            return self._fit(bags, labels == self.pos_label_, **more)
+
+        def fit(single: Self, mask: Array) -> None:
+            single.__dict__.update(recorded)
+            single._fit_causes(bags, mask, [True], more)
+
+        self.pos_label_ = self.classes_[[name in causal for name in names]]
+        self.estimators_: list[Self] = [
+            fit_against_rest(self, name, labels == name, fit) for name in causal
+        ]
 
     def _caution(self, text: str, category: type[CautionWarning]) -> None:
         self.cautions_ = [*self.cautions_, text]

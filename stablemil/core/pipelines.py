@@ -21,7 +21,9 @@ from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
+from .labels import causal_classes
 from .streaming import check_memory, even_rows, gather, pieces
+from .study import among, unmarked
 from stablemil.core.validation import (
     Uncut,
     check_origin,
@@ -77,13 +79,12 @@ def entrance(fitted: Any) -> Any:
 
 
 def causal_labels(fitted: Any) -> list[Any]:
-    """The classes whose bags hold a cause. If the model doesn't say: the last of two, or all."""
+    """The classes whose bags hold a cause. If the model doesn't say, their names do."""
     classes = np.asarray(getattr(fitted, "classes_", [0, 1])).tolist()
     core = layers(fitted)[-1]
     given: Any = getattr(core, "pos_label_", getattr(core, "pos_label", None))
     named = np.ravel(given).tolist()
-    assumed = classes[1:] if len(classes) == 2 else classes
-    return [name for name in classes if name in named] or assumed
+    return [name for name in classes if name in named] or causal_classes(classes) or classes
 
 # %% ../../nbs/core/15_pipelines.ipynb #df9d0035
 class Listed(list[Any]):
@@ -190,8 +191,10 @@ class InstanceTransformer(TransformerMixin, BaseEstimator, auto_wrap_output_keys
         self.transformer, self.max_instances = transformer, max_instances
 
     def fit(self, bags: Any, y: ArrayLike | None = None) -> Self:
-        """Fit a copy of the transformer to the instances of these bags."""
+        """Fit a copy of the transformer to the instances of these bags, less any test bags."""
         layout, bags = outline(bags, strict=False)
+        if len(kept := unmarked(layout)) < len(layout):
+            return self.fit(layout[kept], among(y, layout, kept, "label"))
         rows, _ = even_rows(layout.sizes, instance_limit(self.max_instances, layout))
         names: Any = None
         if is_plain_text(layout):

@@ -31,8 +31,8 @@ from .validation import check_choice, instance_limit, warn_user
 from ..data.bags import Array, Bags
 
 # %% ../../nbs/core/10_points.ipynb #7ba39747
-def _warn_of_wild_values(bags: Bags, columns: Array, lows: Array, highs: Array) -> None:
-    """`lows` and `highs` are each bag's extremes in these `columns`."""
+def _tame_limits(bags: Bags, columns: Array, lows: Array, highs: Array) -> Array:
+    """(2, features): limits that cut off wild values. The rest are bags' extremes in `columns`."""
     high, low = np.sort(highs, axis=0), np.sort(lows, axis=0)
     usual = high[-2] - low[1]  # the range, but for the most extreme bag at each end
     is_dense = np.median(highs - lows, axis=0) > usual / 10  # a sparse feature is all outliers
@@ -44,10 +44,13 @@ def _warn_of_wild_values(bags: Bags, columns: Array, lows: Array, highs: Array) 
         warn_user(
             f"Bag {bags.ids.tolist()[wildest % len(bags)]!r} holds {extremes[wildest]:.4g} in "
             f"feature {feature_name(bags, columns[feature])}, which otherwise lies between "
-            f"{low[1, feature]:.4g} and {high[-2, feature]:.4g}. Scaling by the range will mute "
-            "that feature. Correct or clip the value, or set scale=None.",
+            f"{low[1, feature]:.4g} and {high[-2, feature]:.4g}. Its range is measured without "
+            "that value. Correct it if it is an error, or a code for a missing value.",
             OutlierWarning,
         )
+    limits = np.outer([-np.inf, np.inf], np.ones(bags.n_features)).astype(lows.dtype)
+    limits[:, columns[is_stretched]] = low[1, is_stretched], high[-2, is_stretched]
+    return limits
 
 # %% ../../nbs/core/10_points.ipynb #f5841dc0
 def _edges(x: Array, starts: Array) -> tuple[Array, Array]:
@@ -85,16 +88,17 @@ def common_columns(bags: Bags, share: float = 0.5) -> tuple[Array, Bags]:
     return columns, Bags.from_sizes(bags.matrix[:, columns], bags.sizes)
 
 
-def survey(bags: Bags, positive: Array, warn: bool) -> tuple[Array, tuple[Array, Array]]:
+def survey(bags: Bags, positive: Array, tame: bool) -> tuple[Array, tuple[Array, Array]]:
     """The mean instance, and the (lows, highs) of the negative bags and of all: each (2, d)."""
     columns, common = common_columns(bags)
     total, lows, highs = sums_and_extremes(common)
-    if warn and len(bags) >= 10:
-        _warn_of_wild_values(bags, columns, lows, highs)
+    limits = _tame_limits(bags, columns, lows, highs) if tame and len(bags) >= 10 else None
     if bags.is_sparse:
         total = np.sum([x.astype(np.float64).sum(axis=0) for _, x in pieces(bags)], axis=0)
         lows, highs = (edge.astype(lows.dtype) for edge in ranges(bags, 1 * positive))
         positive = np.arange(len(lows)) == 1
+    if limits is not None:
+        lows, highs = lows.clip(*limits), highs.clip(*limits)
     low, high = [lows[~positive].min(0), lows.min(0)], [highs[~positive].max(0), highs.max(0)]
     return total / bags.n_instances, (np.array(low), np.array(high))
 
@@ -113,7 +117,7 @@ Scale = Literal["range", "standard"] | None
 def fit_scaling(bags: Bags, positive: Array, scale: Scale) -> tuple[Array, Array]:
     """The `centre` and `factor` with which `(x - centre) * factor` is scaled."""
     check_choice("scale", scale, ("range", "standard", None))
-    centre, (lows, highs) = survey(bags, positive, warn=scale == "range")
+    centre, (lows, highs) = survey(bags, positive, tame=scale == "range")
     spread = highs.max(axis=0).astype(np.float64) - lows.min(axis=0)
     varies = spread > 1e-13 * np.abs(centre)  # less than this is rounding error
     if scale == "range":

@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['BagsLike', 'PositiveClassWarning', 'CautionWarning', 'WeakSignalWarning', 'warn_user', 'match_columns', 'Uncut',
-           'check_recipe', 'check_origin', 'check_has_features', 'check_bags', 'check_per_bag', 'class_codes',
-           'check_instance_labels', 'check_classes', 'is_plainly_positive', 'positive_class', 'check_choice',
-           'check_positive', 'instance_limit', 'check_seed']
+           'without_columns', 'check_recipe', 'check_origin', 'check_has_features', 'check_bags', 'check_per_bag',
+           'class_codes', 'check_instance_labels', 'check_classes', 'check_choice', 'check_positive', 'instance_limit',
+           'check_seed']
 
 # %% ../../nbs/core/00_validation.ipynb #232458b7
 import inspect
@@ -25,7 +25,6 @@ from scipy import sparse
 from .ranges import OutlierWarning, describe_unfamiliar, unfamiliar
 from .streaming import gather
 from stablemil.data.bags import (
-    READ_WITH,
     Array,
     Bags,
     align_columns,
@@ -34,10 +33,11 @@ from stablemil.data.bags import (
     describe,
     is_plain_text,
 )
+from ..data.files.recipes import recipe_differences
 
 # %% ../../nbs/core/00_validation.ipynb #5e879044
 class PositiveClassWarning(UserWarning):
-    """`pos_label` was not set, so the classes that hold a cause were guessed."""
+    """`pos_label` was not set, so the classes that hold a cause were assumed."""
 
 
 class CautionWarning(UserWarning):
@@ -73,19 +73,24 @@ def _respelled(names: list[str], needed: list[str]) -> list[str]:
     return [name if name in known else spellings.get(name.casefold(), name) for name in names]
 
 
-def match_columns(given: Iterable[Any], wanted: Iterable[Any]) -> list[int] | None:
-    """The position of each `wanted` column among those `given`, or None if they are the same."""
+def match_columns(
+    given: Iterable[Any], wanted: Iterable[Any], left_out: Iterable[Any] = ()
+) -> list[int] | None:
+    """The position of each `wanted` column among those `given`, or None if they are the same.
+
+    The columns that the model `left_out` may be there or not.
+    """
     names, needed = [str(name) for name in given], [str(name) for name in wanted]
     if (names := _respelled(names, needed)) == needed:
         return None
     places = {name: i for i, name in enumerate(names)}
     counts = Counter(names)
-    known = set(needed)
+    known, spare = set(needed), set(map(str, left_out))
     if missing := [name for name in needed if name not in places]:
         raise ValueError(f"The bags lack columns that the model needs: {_listed(missing)}.")
     if len(known) < len(needed) or any(counts[name] > 1 for name in needed):
         raise ValueError("A column name repeats, so the columns must come exactly as in training.")
-    if extra := [name for name in names if name not in known]:
+    if extra := [name for name in names if name not in known and name not in spare]:
         if names == [str(i) for i in range(len(names))]:
             raise ValueError(
                 f"The bags have {len(names)} unnamed columns, but the model needs {len(needed)}."
@@ -119,32 +124,41 @@ def _with_set_aside(bags: Bags, wanted: Array) -> Bags:
     return bags.with_instances(join([bags.matrix, extra.to_numpy()]), [*bags.feature_names, *extra])
 
 
-def _with_columns(bags: BagsLike, wanted: Array) -> Bags:
+def _with_columns(bags: BagsLike, wanted: Array, left_out: Iterable[Any]) -> Bags:
     if not isinstance(bags, Bags):
         listed, ids = as_list(bags)
         listed, names = align_columns(listed, list(range(len(listed)) if ids is None else ids))
         if names and all(isinstance(bag, pd.DataFrame) for bag in listed):
-            places = match_columns(names, wanted)  # first, as a column to leave out may hold text
+            places = match_columns(names, wanted, left_out)  # first, as a spare one may hold text
             return Bags(listed if places is None else [b.iloc[:, places] for b in listed], ids)
         bags = Bags(listed, ids)
     bags = _with_set_aside(bags, wanted)
-    if bags.feature_names is None or (places := match_columns(bags.feature_names, wanted)) is None:
+    if bags.feature_names is None:
         return bags
-    table = bags.matrix if bags.in_memory else gather(bags, np.arange(bags.n_instances))
-    matched = bags.with_instances(table[:, places], wanted)
-    matched.recipe = bags.recipe
-    return matched
+    places = match_columns(bags.feature_names, wanted, left_out)
+    return bags if places is None else _only(bags, places, wanted)
+
+
+def _only(bags: Bags, places: Any, names: Any) -> Bags:
+    advice = "Save the features with only the columns that are needed."
+    table = bags.matrix if bags.in_memory else gather(bags, np.arange(bags.n_instances), advice)
+    fewer = bags.with_instances(table[:, places], names)
+    fewer.recipe = bags.recipe
+    return fewer
+
+
+def without_columns(bags: Bags, columns: Iterable[int], names: Any = None) -> Bags:
+    """The bags in memory, less these features. The others get `names`, or keep their own."""
+    places = np.delete(np.arange(bags.n_features), list(columns)).tolist()
+    own = bags.feature_names or range(bags.n_features)
+    return _only(bags, places, [own[place] for place in places] if names is None else names)
 
 
 def check_recipe(given: dict[str, Any] | None, wanted: dict[str, Any] | None) -> None:
     """Raise a `ValueError` if features record that they were made otherwise than a model's."""
     if given is None or wanted is None:
         return
-    differences = [
-        f"{key} {given.get(key)!r} in place of {wanted.get(key)!r}"
-        for key in wanted | given
-        if key != READ_WITH and given.get(key) != wanted.get(key)
-    ]
+    differences = recipe_differences(given, wanted)
     if differences:
         raise ValueError(
             f"These features were not made as the model's were: {', '.join(differences)}. "
@@ -179,12 +193,15 @@ def check_bags(bags: BagsLike, fitted: Any = None) -> Bags:
     check_origin(bags, fitted)
     if fitted is not None:
         check_has_features(bags)
+    left_out = dict(getattr(fitted, "left_out_", ()))
     if (columns := getattr(fitted, "feature_names_in_", None)) is not None:
-        bags = _with_columns(bags, columns)
+        bags = _with_columns(bags, columns, left_out.values())
     if isinstance(bags, Bags):
         bags.check_finite()  # the matrix is writable, so it may have changed since it was built
     else:
         bags = Bags(bags)
+    if left_out and bags.instance_shape == (fitted.n_features_in_ + len(left_out),):
+        bags = without_columns(bags, left_out, columns)
     expected = getattr(fitted, "instance_shape_", bags.instance_shape)
     if bags.instance_shape != expected:
         raise ValueError(
@@ -243,9 +260,6 @@ def check_instance_labels(instance_labels: Iterable[ArrayLike], bags: Bags) -> l
     return labels
 
 # %% ../../nbs/core/00_validation.ipynb #21c6f97c
-_PLAINLY_POSITIVE = {"1", "1.0", "+1", "true", "yes", "pos", "positive"}
-
-
 def check_classes(labels: Array, min_per_class: int = 1) -> Array:
     """Return the sorted classes, of which there must be two or more, each with enough bags."""
     try:
@@ -265,31 +279,6 @@ def check_classes(labels: Array, min_per_class: int = 1) -> Array:
             f"but class {names[counts.argmin()]!r} has {counts.min()}."
         )
     return classes
-
-
-def is_plainly_positive(name: Any) -> bool:
-    """Whether a class's name says that its bags hold the causes."""
-    return str(name).lower() in _PLAINLY_POSITIVE
-
-
-def positive_class(classes: Array, pos_label: Any, guess: int = 1) -> Any:
-    """Which of two `classes` holds the causes. With no `pos_label`, that at the place `guess`."""
-    names = classes.tolist()
-    if pos_label is None:
-        if not is_plainly_positive(names[guess]):
-            warn_user(
-                f"Assuming that {names[guess]!r} bags hold the causes and {names[1 - guess]!r} "
-                "bags hold none. Set pos_label to confirm or change this.",
-                PositiveClassWarning,
-            )
-        return names[guess]
-    given = np.ravel(np.array(pos_label, dtype=object)).tolist()
-    if len(given) != 1 or given[0] not in names:
-        raise ValueError(
-            f"pos_label is {pos_label!r}, but it must be one of {names}. If a scikit-learn "
-            "tool such as cross_val_predict has recoded them, give it y == pos_label instead."
-        )
-    return names[names.index(given[0])]
 
 # %% ../../nbs/core/00_validation.ipynb #6bd97291
 def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:

@@ -40,7 +40,6 @@ from stablemil.core.validation import (
     WeakSignalWarning,
     check_bags,
     check_choice,
-    check_per_bag,
     check_positive,
     warn_user,
 )
@@ -74,7 +73,8 @@ _SHARED_SETTINGS = """\
 - `precision`: of the encoder in training: "float32", "bfloat16" or "auto" for the faster.
 - `checkpoint`: a folder. A fit on the same bags with the same settings resumes from it.
 - `progress`: whether to show a bar. None shows one on a terminal.
-- `pos_label`: the class whose bags hold a cause; by default the last in sorted order.
+- `pos_label`: the class whose bags hold a cause; needed unless the names make it plain.
+- `keep_leaks`: whether to keep a feature that gives the label away.
 - `device`: "auto", "cpu" or "cuda".
 - `random_state`: seeds the weights, the batches and all noise."""
 _Class = TypeVar("_Class", bound=type)
@@ -127,13 +127,6 @@ def published_pair(encoder: str | nn.Module, shape: Shape) -> Published | None:
     if pair and pair.shape != shape:
         raise ValueError(f"The {encoder} encoder takes {pair.shape}, not {shape}.")
     return pair
-
-
-def _per_bag(given: Any, own: Array | None, bags: Bags, what: str) -> Array | None:
-    """What `fit` was `given`, or else the bags' `own`, unless some of those are missing."""
-    if given is None:
-        return None if own is None or pd.isna(own).any() else own
-    return check_per_bag(given, bags, what)
 
 
 def _input_scale(bags: Bags, encoder: str | nn.Module, scale: Scale, shape: Shape) -> Scale:
@@ -262,6 +255,7 @@ class DeepClassifier(BagClassifier):
     checkpoint: str | PathLike[str] | None = None
     progress: bool | None = None
     pos_label: Any = None
+    keep_leaks: bool = False
     device: str = "auto"
     random_state: int | None = None
     vote_weight: float | Literal["auto"] = 0.0
@@ -287,19 +281,19 @@ class DeepClassifier(BagClassifier):
     ) -> Self:
         """Learn from bags and labels.
 
-        - `sites`: each bag's site; by default `bags.sites`, unless some are missing.
+        - `sites`: each bag's site; by default `bags.sites`.
         - `groups`: each bag's patient, who counts once when sites are compared and is never split;
           by default `bags.patients`.
         """
-        known = {"sites": sites, "groups": groups}
-        return self._fit_classes(bags, y, **{k: v for k, v in known.items() if v is not None})
+        return self._fit_classes(bags, y, sites=sites, groups=groups)
 
-    def _fit(
-        self, bags: Bags, positive: Array, *others: Array, sites: Any = None, groups: Any = None
-    ) -> None:
+    @property
+    def _uses_sites(self) -> bool:  # type: ignore[override]
+        return self.use_sites
+
+    def _fit(self, bags: Bags, positive: Array, *others: Array) -> None:
         _check_settings(self)
-        sites = _per_bag(sites, bags.sites, bags, "site")
-        groups = _per_bag(groups, bags.patients, bags, "group")
+        sites, groups = bags.sites, bags.patients
         scale = _input_scale(bags, self.encoder, self.scale, self._shape)
         self.centre_, self.factor_ = _scaling(bags, positive, scale, self._shape)
         auto = min(50, bags.n_instances / 1000)

@@ -19,7 +19,7 @@ import numpy as np
 import pandas as pd
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 from tqdm import tqdm
@@ -179,7 +179,7 @@ def _write(path: Path, run: _Run, parts: _Tensors) -> None:
     flat = {f"{part}/{name}": t for part in parts for name, t in parts[part].items()}
     plain = {name: t.cpu().clone(memory_format=torch.contiguous_format) for name, t in flat.items()}
     with atomic(path) as draft:
-        save_file(plain, draft, {"run": json.dumps(asdict(run))})
+        draft.write_bytes(save(plain, {"run": json.dumps(asdict(run))}))
 
 
 def _read(path: Path) -> tuple[_Run, _Tensors]:

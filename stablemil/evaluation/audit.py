@@ -24,6 +24,7 @@ import stablemil
 from ..core.parallel import map_bags
 from ..core.several_classes import whereabouts
 from ..core.streaming import gather, pieces
+from ..core.study import check_sites_differ_from_labels, resolve_groups, resolve_sites
 from stablemil.core.validation import (
     BagsLike,
     check_bags,
@@ -583,10 +584,9 @@ def audit_model(
     """
     bags = check_bags(bags)
     labels = check_per_bag(y, bags, "label")
-    sites = bags.sites if sites is None else sites
-    sites = None if sites is None else check_per_bag(sites, bags, "site")
-    groups = bags.patients if groups is None else groups
-    patients = np.arange(len(bags)) if groups is None else check_per_bag(groups, bags, "group")
+    sites, groups = resolve_sites(bags, sites), resolve_groups(bags, groups)
+    check_sites_differ_from_labels(sites, labels)
+    patients = np.arange(len(bags)) if groups is None else groups
     own = None if kinds is None else _own_kinds(kinds, bags)
     check_seed(random_state)
     seed = check_random_state(random_state).randint(2**31 - 1)

@@ -22,10 +22,11 @@ from scipy.special import expit, softmax
 from scipy.stats import t as student
 from torch import Tensor, nn
 
+from ..core.labels import positive_class
 from ..core.parallel import spread
 from ..core.pipelines import causal_labels, has_steps, layers
 from ..core.streaming import bag_runs, dense
-from ..core.validation import check_bags, check_classes, class_codes, positive_class
+from ..core.validation import check_bags, check_classes, class_codes
 from ..data.bags import Array, Bags
 from .concepts import Look
 from .findings import already_said
@@ -186,12 +187,17 @@ def black_box(
         return last if column else 1 - last
 
     core = layers(model)[-1]
-    is_own = [pos_label] == causal_labels(model)
+    chances, is_positive = read(first), labels == pos_label
+    is_backwards = chances[is_positive].sum() < chances.sum() * is_positive.mean()
+    if first.shape[1] == 1 and column == 0 and is_backwards:
+        raise ValueError(
+            f"The model's one number is read as that of {classes[1]!r}, the last class, but it is "
+            f"higher for {pos_label!r}. Pass y == {pos_label!r} as the labels."
+        )
+    is_own = getattr(core, "pos_label_", None) is not None and [pos_label] == causal_labels(model)
     threshold = (is_own and getattr(core, "decision_threshold_", None)) or 0.5
     name = getattr(model, "__name__", type(core).__name__)
-    return BlackBox(
-        name, lambda some: read(answers(some)), read(first), pos_label, threshold, n_jobs
-    )
+    return BlackBox(name, lambda some: read(answers(some)), chances, pos_label, threshold, n_jobs)
 
 # %% ../../nbs/evaluation/23_interventions.ipynb #9150a507
 @dataclass(frozen=True)

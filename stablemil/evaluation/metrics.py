@@ -16,9 +16,11 @@ from numpy.typing import ArrayLike
 from sklearn.metrics import average_precision_score, roc_auc_score
 from sklearn.pipeline import Pipeline
 
-from ..core.cautions import find_cautions
+from ..core.cautions import describe_leaks, find_cautions, find_leaks
+from ..core.copies import describe_copies, find_copies
 from ..core.estimator import BagClassifier
 from ..core.pipelines import as_it_sees, causal_labels, layers, outline, steps_and_core
+from ..core.study import resolve_sites
 from stablemil.core.validation import (
     BagsLike,
     check_bags,
@@ -26,7 +28,7 @@ from stablemil.core.validation import (
     check_per_bag,
     class_codes,
 )
-from ..data.bags import Array
+from ..data.bags import Array, Bags
 
 # %% ../../nbs/evaluation/00_metrics.ipynb #93ff0126
 def _goes_by_decisions(model: Any) -> bool:
@@ -155,8 +157,13 @@ def _patients(patients: Array) -> list[str]:
         return []
     return [
         f"Several bags share a patient, for {several} of the {len(counts)} patients (up to "
-        f"{counts.max()} bags). Split by patient, or test scores will be too high."
+        f"{counts.max()} bags). Our folds keep them together, as must any split of your own."
     ]
+
+
+def _copies(bags: Bags) -> list[str]:
+    first, second = find_copies(bags)
+    return [describe_copies(bags, first, second)] if len(first) else []
 
 # %% ../../nbs/evaluation/00_metrics.ipynb #740d402b
 def diagnose(bags: BagsLike, y: ArrayLike | None = None) -> list[str]:
@@ -172,5 +179,6 @@ def diagnose(bags: BagsLike, y: ArrayLike | None = None) -> list[str]:
         if len(np.unique(labels)) == 1:
             found.append(f"All bags have one class, {labels.tolist()[0]!r}. Fitting needs two.")
         else:
-            found += [text for text, _ in find_cautions(bags, labels, bags.sites)]
-    return found + ([] if bags.patients is None else _patients(bags.patients))
+            found += describe_leaks(bags, find_leaks(bags, labels))
+            found += [text for text, _ in find_cautions(bags, labels, resolve_sites(bags))]
+    return found + _copies(bags) + ([] if bags.patients is None else _patients(bags.patients))

@@ -6,6 +6,7 @@
 __all__ = ['OutOfFold', 'cross_val_explain', 'fit_for_sensitivity']
 
 # %% ../../nbs/evaluation/13_out_of_fold.ipynb #f5d49d50
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from copy import copy
@@ -20,20 +21,23 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
-from sklearn.base import clone
+from sklearn.utils import check_random_state
 
 from ..core.cautions import find_cautions
 from ..core.estimator import BagClassifier
+from ..core.labels import positive_class
 from ..core.parallel import n_workers, spread
 from ..core.pipelines import as_it_sees, causal_labels, layers, outline, readable, subset
 from ..core.ranges import OutlierWarning, describe_unfamiliar, unfamiliar
 from ..core.several_classes import best_rows, whereabouts
 from ..core.streaming import bag_runs
+from ..core.study import among, training_bags
 from stablemil.core.validation import (
     BagsLike,
     WeakSignalWarning,
     check_bags,
     check_choice,
+    check_per_bag,
     class_codes,
     warn_user,
 )
@@ -59,9 +63,11 @@ from stablemil.evaluation.protocols import (
     check_study,
     fit_copy,
     fold_plan,
+    known_of,
     results_table,
     run_plan,
     site_plan,
+    told,
 )
 from .report import Test, write_page
 from stablemil.evaluation.significance import (
@@ -96,9 +102,8 @@ def _fit_folds(
     guesses = [tuple(causal_labels(fold.model)) for _, fold in runs]
     ((agreed, _),) = Counter(guesses).most_common(1)
     if odd := [number for number, guess in enumerate(guesses) if guess != agreed]:
-        told = clone(method)
-        layers(told)[-1].set_params(pos_label=list(agreed))
-        again = run_plan({name: told}, study, [plan[i] for i in odd], "data", n_jobs, _fold)
+        corrected = {name: told(method, list(agreed))}
+        again = run_plan(corrected, study, [plan[i] for i in odd], "data", n_jobs, _fold)
         for number, run in zip(odd, again, strict=True):
             runs[number] = run
     return runs
@@ -154,7 +159,8 @@ def _parts(
 class OutOfFold:
     """What `cross_val_explain` found.
 
-    - `predictions`: a row per bag, in order: `bag`, `label`, `fold`, `probability`, `call`,
+    - `predictions`: a row per bag that is not marked as a test bag, in order:
+      `bag`, `label`, `fold`, `probability`, `call`,
       `unfamiliar`, and any `patient` and `site`. The probability is that of the class with the
       cause. With more than two classes it is that of the call, and each class has a column too.
     - `instances`: the table of `explain`, in order. A method without `explain` gives only a
@@ -239,12 +245,17 @@ class OutOfFold:
         return f"{self.verdict()}\n{self._design}\n{table}"
 
 # %% ../../nbs/evaluation/13_out_of_fold.ipynb #9232ba98
-def _thresholds(chance: Array, positive: Array, folds: Array, sensitivity: float) -> Array:
-    if (positive.sum() + 1) * (1 - sensitivity) < 1 - 1e-9:
-        warn_user(
-            f"{positive.sum()} positive bags are too few to promise a sensitivity of "
-            f"{sensitivity:g}. The threshold is the lowest of their probabilities."
+def _check_enough(method: Any, study: Study, sensitivity: float) -> None:
+    pos_label = study.causal or getattr(layers(method)[-1], "pos_label", None)
+    n = int(np.sum(study.y == positive_class(np.unique(study.y), pos_label)))
+    if (n + 1) * (1 - sensitivity) < 1 - 1e-9:
+        raise ValueError(
+            f"{n} positive bags are too few to promise a sensitivity of {sensitivity:g}. "
+            f"Ask for at most {100 * n // (n + 1) / 100:g}."
         )
+
+
+def _thresholds(chance: Array, positive: Array, folds: Array, sensitivity: float) -> Array:
     others = (chance[positive & (folds != fold)] for fold in range(folds.max() + 1))
     return np.array([threshold_for(each, sensitivity) for each in others])[folds]
 
@@ -271,24 +282,25 @@ def _metrics(
 ) -> tuple[pd.DataFrame, pd.DataFrame | None]:
     patients = np.arange(len(labels)) if layout.patients is None else layout.patients
 
-    def among(rows: Any) -> pd.DataFrame:
+    def measured(rows: Any) -> pd.DataFrame:
         own = labels[rows], calls.called[rows], calls.chances[rows]
         return metrics_table(*own, calls.columns, patients[rows], seed)
 
     if layout.sites is None:
-        return among(slice(None)), None
+        return measured(slice(None)), None
     members = pd.Series(labels).groupby(layout.sites).indices
-    by_site = pd.concat({site: among(rows) for site, rows in members.items()}, names=["site"])
-    return among(slice(None)), by_site
+    by_site = pd.concat({site: measured(rows) for site, rows in members.items()}, names=["site"])
+    return measured(slice(None)), by_site
 
 
-def _cautions(layout: Bags, y: Array, is_odd: Array, found: bool) -> list[str]:
-    cautions = find_cautions(layout, y, layout.sites)
+def _cautions(method: Any, study: Study, is_odd: Array, found: bool) -> list[str]:
+    layout = study.layout
+    cautions = find_cautions(layout, study.y, layout.sites, layers(method)[-1])
     for text, category in cautions:
         warn_user(text, category)
     if not found:
         warn_user("Out of fold the model is not clearly better than chance.", WeakSignalWarning)
-    texts = [text for text, _ in cautions]
+    texts = study.leaks + [text for text, _ in cautions]
     if is_odd.any():
         texts.append(describe_unfamiliar(layout, is_odd, None))
         warn_user(texts[-1], OutlierWarning)
@@ -302,8 +314,6 @@ def _plan(study: Study, by: str, n_folds: int, random_state: int | None) -> tupl
     if by == "folds":
         design = f"{n_folds}-fold cross-validation{grouped}."
         return fold_plan(study, n_folds, 1, random_state), design
-    if "sites" not in study.known:
-        raise ValueError("by='sites' needs one site for each bag, as `sites` or in `bags.sites`.")
     return site_plan(study, 1, random_state), f"Each site left out in turn{grouped}."
 
 # %% ../../nbs/evaluation/13_out_of_fold.ipynb #96b0b547
@@ -331,14 +341,15 @@ def cross_val_explain(
     - `sensitivity`: call bags at a threshold that aims for this, in place of one half.
     - `instance_labels`, `n_jobs`: as in `cross_validate_bags`.
     """
-    layout = copy(outline(bags, strict=False)[0])
-    sites = layout.sites if sites is None else sites
     study = check_study({"": method}, bags, y, groups, sites, instance_labels)
-    layout.patients = study.known.get("groups")
-    layout.sites = study.known.get("sites")
+    layout = copy(study.layout)  # the tables show the patients as given, not as joined by copies
+    given = outline(bags, strict=False)[0]
+    patients = among(given.patients if groups is None else groups, given, study.rows, "group")
+    layout.patients = None if patients is None else check_per_bag(patients, layout, "group")
     classes, labels = np.unique(study.y, return_inverse=True)
     if sensitivity is not None:
         check_sensitivity(sensitivity, len(classes))
+        _check_enough(method, study, sensitivity)
 
     # 1. Call each bag with the model that never saw its patient.
     plan, design = _plan(study, by, n_folds, random_state)
@@ -362,7 +373,7 @@ def cross_val_explain(
     # 2. Test whether those calls have anything to do with the labels.
     def test_of(chosen: list[int]) -> float:
         members = labels[:, None] == chosen
-        return p_value(members, chances[:, chosen], layout.sites, layout.patients)
+        return p_value(members, chances[:, chosen], layout.sites, study.layout.patients)
 
     p = test_of(columns)
     own = zip(causal, columns, strict=True)
@@ -378,13 +389,13 @@ def cross_val_explain(
         called=call_bags(chances, columns[0], thresholds),
         unfamiliar=is_odd,
         trained_on=np.zeros(len(labels), dtype=bool),
-        cautions=_cautions(layout, study.y, is_odd, bool(found)),
+        cautions=_cautions(method, study, is_odd, bool(found)),
         descriptions=[_describe(models, name) for name in causal],
         threshold=threshold,
     )
     return OutOfFold(
         _predictions(calls, layout, study.y, folds),
-        *_metrics(calls, layout, labels, seed=plan[0][2]),
+        *_metrics(calls, study.layout, labels, seed=plan[0][2]),
         p,
         threshold,
         calls.cautions,
@@ -421,10 +432,12 @@ def fit_for_sensitivity(
         random_state=random_state,
         sensitivity=sensitivity,
     )
-    study = check_study({"": method}, bags, y, groups, found._layout.sites, None)
-    told = clone(method)
-    layers(told)[-1].set_params(pos_label=causal_labels(found.models[0])[0])
-    seed = fold_plan(study, 2, 1, random_state)[0][2]
-    model = fit_copy(told, study.bags, study.y, study.known, None, seed)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # said just now
+        given, listed = outline(bags, strict=False)
+        kept, labels, _ = training_bags(given, y, sites=sites, groups=groups)
+    training = kept if isinstance(listed, Bags) else listed
+    seed = int(check_random_state(random_state).randint(2**31 - 1))
+    final = told(method, causal_labels(found.models[0]))
+    model = fit_copy(final, training, labels, known_of(kept), None, seed)
     layers(model)[-1].decision_threshold_ = found.threshold
     return model

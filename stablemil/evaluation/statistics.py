@@ -82,8 +82,8 @@ def _t_test(differences: Array, rho: float) -> tuple[float, float]:
         return np.nan, np.nan
     mean = differences.mean()
     spread = differences.std(ddof=1)
-    if spread < 1e-12:  # what is left is rounding
-        return (0.0, 1.0) if abs(mean) < 1e-12 else (np.copysign(np.inf, mean), 0.0)
+    if spread < 1e-12:  # no spread to judge by, so the sign test decides
+        return (0.0, 1.0) if abs(mean) < 1e-12 else (np.copysign(np.inf, mean), 2.0 ** (1 - n))
     t = mean / (spread * np.sqrt(1 / n + rho))
     return t, 2 * stats.t.sf(abs(t), n - 1)
 

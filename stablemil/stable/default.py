@@ -6,9 +6,7 @@
 __all__ = ['StableMIL']
 
 # %% ../../nbs/stable/29_default.ipynb #1484f4c8
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Literal, Self
 
 import pandas as pd
@@ -25,37 +23,17 @@ from stablemil.core.validation import (
     WeakSignalWarning,
     check_bags,
     check_choice,
-    check_per_bag,
     check_positive,
     instance_limit,
-    is_plainly_positive,
-    positive_class,
 )
 from ..data.bags import Array, Bags
 from .algorithm import learn
 from .crossfit import auc, make_cohort
 from .effects import built_treatment
 from .evidence import evidence_table
-from .model import Model, describe, margins, score_instances, treatment, upgraded
+from .model import describe, margins, score_instances, treatment, upgraded
 from .paper import PaperStableMIL
-from .settings import CLEAR_GAIN, WEAK, Settings
-
-# %% ../../nbs/stable/29_default.ipynb #714ae840
-def _sites(bags: Bags, sites: ArrayLike | None) -> Array | None:
-    if sites is None and (bags.sites is None or pd.isna(bags.sites).any()):
-        return None
-    return check_per_bag(bags.sites if sites is None else sites, bags, "site")
-
-# %% ../../nbs/stable/29_default.ipynb #555911da
-def _either_way(fit: Callable[[Array], Model], is_last: Array) -> tuple[Model, bool]:
-    """The model for the last class, unless the first has a clearly better witness. Is it last?"""
-    last = fit(is_last)
-    to_beat = (last.witness_auc or 0) + CLEAR_GAIN
-    if to_beat >= 1:
-        return last, True
-    first = fit(~is_last)
-    is_better = (first.witness_auc or 0) > to_beat and first.rule.form == "witness"
-    return (first, False) if is_better and first.trust > WEAK else (last, True)
+from .settings import WEAK, Settings
 
 # %% ../../nbs/stable/29_default.ipynb #774fb0dd
 _WEAK_SIGNAL = (
@@ -75,8 +53,9 @@ class StableMIL(BagClassifier):
     - `max_dimensions`: wider instances are reduced to this many principal components.
     - `max_instances`: the most instances that a fit holds. More are screened; see `screened_`.
     - `scale`: how features are scaled: "range", "standard" or None.
-    - `pos_label`: the class whose bags hold a cause. By default a plainly positive name, such as 1
-      or "yes"; other names are tried both ways. With more than two classes, a list.
+    - `pos_label`: the class whose bags hold a cause; needed unless the names make it plain. With
+      more than two classes, a list.
+    - `keep_leaks`: whether to keep a feature that gives the label away.
     - `device`: "auto", "cpu" or "cuda".
     - `random_state`: seeds the folds, landmarks and starts.
 
@@ -91,10 +70,12 @@ class StableMIL(BagClassifier):
     max_instances: int | None = 40_000
     scale: Scale = "range"
     pos_label: Any = None
+    keep_leaks: bool = False
     device: str = "auto"
     random_state: int | None = None
 
     _min_bags_per_class = 4
+    _uses_sites = True
 
     @staticmethod
     def from_paper(base: Any = None, **parameters: Any) -> PaperStableMIL:
@@ -111,33 +92,17 @@ class StableMIL(BagClassifier):
     ) -> Self:
         """Learn from bags and labels.
 
-        - `sites`: each bag's site; by default `bags.sites`, unless some are missing.
+        - `sites`: each bag's site; by default `bags.sites`.
         - `groups`: each bag's patient, which no inner split divides; by default `bags.patients`.
         """
         return self._fit_classes(bags, y, sites=sites, groups=groups)
 
-    def _fit(self, bags: Bags, positive: Array, sites: Any = None, groups: Any = None) -> None:
-        model = self._learn(bags, sites, groups, positive)
-        self._keep(model, positive)
-
-    def _fit_two(self, bags: Bags, labels: Array, **known: Any) -> None:
-        last = self.classes_.tolist()[1]
-        if self.pos_label is not None or is_plainly_positive(last):
-            return super()._fit_two(bags, labels, **known)
-        fit = partial(self._learn, bags, known["sites"], known["groups"])
-        model, is_last = _either_way(fit, labels == last)
-        self._name_sides(positive_class(self.classes_, None, guess=int(is_last)))
-        self._keep(model, labels == self.pos_label_)
-
-    def _learn(self, bags: Bags, sites: Any, groups: Any, positive: Array) -> Model:
-        groups = bags.patients if groups is None else check_per_bag(groups, bags, "group")
-        sites = _sites(bags, sites)
+    def _fit(self, bags: Bags, positive: Array) -> None:
         settings = self._settings(bags)
         rng = check_random_state(self.random_state)
-        cohort = make_cohort(bags, positive, rng, groups, sites, self.scale, settings.device)
-        return learn(cohort, settings, rng)
-
-    def _keep(self, model: Model, positive: Array) -> None:
+        known = bags.patients, bags.sites
+        cohort = make_cohort(bags, positive, rng, *known, self.scale, settings.device)
+        model = learn(cohort, settings, rng)
         self.model_ = model
         self.causes_ = "few" if model.rule.form == "witness" else "many"
         self.out_of_fold_ = model.out_of_fold

@@ -96,7 +96,8 @@ def _prepare(fitted: Any, candidates: Any, bags: Any, calls: bool) -> tuple[Trea
     as_frames = isinstance(bags, Listed)
     bags = check_bags(bags, fitted)
     columns = getattr(fitted, "feature_names_in_", bags.feature_names)
-    pool = check_bags(pool, SimpleNamespace(feature_names_in_=columns))
+    narrowed = {name: getattr(fitted, name, ()) for name in ("left_out_", "n_features_in_")}
+    pool = check_bags(pool, SimpleNamespace(feature_names_in_=columns, **narrowed))
     if (given := pool.instance_shape) != (shape := bags.instance_shape):
         raise ValueError(f"A candidate has shape {given}, not {shape} as in the bags. {_ADVICE}")
     if hasattr(fitted, "treatment"):

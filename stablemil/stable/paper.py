@@ -13,10 +13,11 @@ from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 import torch
 from sklearn.base import clone
 from sklearn.metrics import roc_auc_score
-from sklearn.model_selection import StratifiedKFold, cross_val_predict
+from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold, cross_val_predict
 from sklearn.svm import SVC
 from torch import Tensor
 
@@ -44,10 +45,19 @@ def choose_pool(effects: Array, decisions: Array, threshold: float | str, n_posi
 
 # %% ../../nbs/stable/03_paper.ipynb #bf93be26
 def choose_scaling(
-    embeddings: dict[bool, Array], widths: tuple[float, ...], positive: Array, svm: SVC
+    embeddings: dict[bool, Array],
+    widths: tuple[float, ...],
+    positive: Array,
+    svm: SVC,
+    groups: Array | None = None,
 ) -> tuple[bool, float]:
     """The form and the κ that classify best, given each form's embedding at κ = 1."""
-    folds = StratifiedKFold(min(5, positive.sum(), (~positive).sum()))
+    codes = np.arange(len(positive)) if groups is None else pd.factorize(groups)[0]
+    n_folds = min(5, len(set(codes[positive])), len(set(codes[~positive])))
+    if n_folds < 2:  # no group can be held out, so nothing speaks against the first choice
+        return next(product(embeddings, widths))
+    splitter = StratifiedKFold(n_folds) if groups is None else StratifiedGroupKFold(n_folds)
+    folds = list(splitter.split(positive, positive, None if groups is None else codes))
 
     def auc(choice: tuple[bool, float]) -> float:
         z = embeddings[choice[0]] ** (1 / choice[1])
@@ -89,6 +99,8 @@ def _prepare_base(base: Any, random_state: int | None) -> Any:
     for name, value in settings.items():
         if name.rpartition("__")[2] == "pos_label":
             base.set_params(**{name: None})
+        if name.rpartition("__")[2] == "keep_leaks":  # we have left out those that should be
+            base.set_params(**{name: True})
         if name.rpartition("__")[2] == "random_state" and value is None:
             base.set_params(**{name: random_state})
     return base
@@ -103,7 +115,8 @@ class PaperStableMIL(PrototypeClassifier):
     - `width`: κ, the factor on the local scales, or "auto" to cross-validate it.
     - `C`: the SVM's cost of errors.
     - `scale`: how features are scaled: "range", "standard" or None.
-    - `pos_label`: the class whose bags hold a cause; by default the last in sorted order.
+    - `pos_label`: the class whose bags hold a cause; needed unless the names make it plain.
+    - `keep_leaks`: whether to keep a feature that gives the label away.
     - `device`: "auto", "cpu" or "cuda".
     - `random_state`: seeds the base classifier, unless that has a seed of its own.
 
@@ -118,6 +131,7 @@ class PaperStableMIL(PrototypeClassifier):
     C: float = 10.0
     scale: Scale = "range"
     pos_label: Any = None
+    keep_leaks: bool = False
     device: str = "auto"
     random_state: int | None = None
 
@@ -156,7 +170,9 @@ class PaperStableMIL(PrototypeClassifier):
         }
         svm = SVC(kernel="linear", C=self.C)
         widths = (1.0, 4.0, 16.0) if self.width == "auto" else (self.width,)
-        self.symmetric_, self.width_ = choose_scaling(embeddings, widths, positive, svm)
+        self.symmetric_, self.width_ = choose_scaling(
+            embeddings, widths, positive, svm, bags.patients
+        )
         svm.fit(embeddings[self.symmetric_] ** (1 / self.width_), positive)
         self.neighbours_ = stored(neighbours)
         self.prototypes_ = stored(prototypes)
