@@ -738,8 +738,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                         'stablemil/core/validation.py'),
                                            'stablemil.core.validation.check_positive': ( 'core/validation.html#check_positive',
                                                                                          'stablemil/core/validation.py'),
-                                           'stablemil.core.validation.check_recipe': ( 'core/validation.html#check_recipe',
-                                                                                       'stablemil/core/validation.py'),
                                            'stablemil.core.validation.check_seed': ( 'core/validation.html#check_seed',
                                                                                      'stablemil/core/validation.py'),
                                            'stablemil.core.validation.class_codes': ( 'core/validation.html#class_codes',

@@ -322,12 +322,6 @@ def test_a_strong_feature_is_kept(shift):
     assert not model.left_out_ and model.score(x, Y) == 1
 
 
-def marked(x, is_test):
-    bags = Bags(x)
-    bags.is_test = is_test
-    return bags
-
-
 IS_TEST = np.arange(40) >= 28
 
 
@@ -335,13 +329,13 @@ IS_TEST = np.arange(40) >= 28
 def test_test_bags_are_not_trained_on(make):
     x, labels = witnesses(), np.where(IS_TEST, None, Y)
     with pytest.warns(UserWarning, match="Leaving out 12 of the 40"):
-        model = make().fit(marked(x, IS_TEST), labels)
+        model = make().fit(Bags(x, is_test=IS_TEST), labels)
     assert_allclose(model.decision_function(x), make().fit(x[:28], Y[:28]).decision_function(x))
 
 
 def test_test_bags_reach_no_step_fold_or_threshold():
     x = witnesses()
-    bags = marked(x, IS_TEST)
+    bags = Bags(x, is_test=IS_TEST)
     steps = make_pipeline(InstanceTransformer(StandardScaler()), MeanLogistic()).fit(bags, Y)
     assert steps[0].transformer_.n_samples_seen_ == 280 and len(steps[1].fingerprints_) == 28
     found = cross_val_explain(MeanLogistic(), bags, Y, groups=np.arange(40) // 2)
@@ -350,7 +344,7 @@ def test_test_bags_reach_no_step_fold_or_threshold():
     assert ours.decision_threshold_ == plain.decision_threshold_
     assert len(SupervisedNet(epochs=1).fit(bags, Y, x[..., 0] > 4).fingerprints_) == 28
     with pytest.raises(ValueError, match=r"bags\.is_test = None"):
-        MeanLogistic().fit(marked(x, np.ones(40, bool)), Y)
+        MeanLogistic().fit(Bags(x, is_test=np.ones(40, bool)), Y)
 
 
 @pytest.mark.parametrize("make", [QUICK, MiSVM])

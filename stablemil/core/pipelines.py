@@ -36,6 +36,7 @@ from ..data.files.reading import read_bags
 from ..data.files.request import NoColumnError
 from ..data.files.sentences import TFIDF
 from ..data.files.single_cells import fcs_files, is_anndata
+from ..data.origin import pooled_as
 
 # %% ../../nbs/core/15_pipelines.ipynb #d34f7211
 def is_search(model: Any) -> bool:
@@ -306,9 +307,10 @@ def read_as_before(
 
 
 def read_for(model: Any, source: Any, **options: Any) -> tuple[Bags, Array | Any]:
-    """`read_bags`, with the layer, transform or sentence encoder that a fitted model was given.
+    """`read_bags`, with the layer, transform, encoder or pooling that a fitted model was given.
 
     - `model`: a fitted classifier or pipeline.
     - `source`, `options`: as for `read_bags`.
     """
-    return read_as_before(model, source, options, lambda chosen: read_bags(source, **chosen))
+    bags, y = read_as_before(model, source, options, lambda chosen: read_bags(source, **chosen))
+    return pooled_as(getattr(entrance(model), "recipe_", None), bags, y)

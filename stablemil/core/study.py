@@ -83,7 +83,7 @@ _UNMARK = "To train on them, set bags.is_test = None."
 
 def unmarked(bags: Bags) -> Array:
     """The positions of the bags that are not marked as test bags."""
-    is_test = getattr(bags, "is_test", None)
+    is_test = bags.is_test
     if is_test is not None and is_test.all():
         raise ValueError(f"Every bag is marked as a test bag, so none is left. {_UNMARK}")
     return np.arange(len(bags)) if is_test is None else np.flatnonzero(~is_test)

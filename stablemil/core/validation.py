@@ -4,9 +4,8 @@
 
 # %% auto #0
 __all__ = ['BagsLike', 'PositiveClassWarning', 'CautionWarning', 'WeakSignalWarning', 'warn_user', 'match_columns', 'Uncut',
-           'without_columns', 'check_recipe', 'check_origin', 'check_has_features', 'check_bags', 'check_per_bag',
-           'class_codes', 'check_instance_labels', 'check_classes', 'check_choice', 'check_positive', 'instance_limit',
-           'check_seed']
+           'without_columns', 'check_origin', 'check_has_features', 'check_bags', 'check_per_bag', 'class_codes',
+           'check_instance_labels', 'check_classes', 'check_choice', 'check_positive', 'instance_limit', 'check_seed']
 
 # %% ../../nbs/core/00_validation.ipynb #232458b7
 import inspect
@@ -33,7 +32,7 @@ from stablemil.data.bags import (
     describe,
     is_plain_text,
 )
-from ..data.files.recipes import recipe_differences
+from ..data.origin import check_recipe
 
 # %% ../../nbs/core/00_validation.ipynb #5e879044
 class PositiveClassWarning(UserWarning):
@@ -154,28 +153,10 @@ def without_columns(bags: Bags, columns: Iterable[int], names: Any = None) -> Ba
     return _only(bags, places, [own[place] for place in places] if names is None else names)
 
 
-def check_recipe(given: dict[str, Any] | None, wanted: dict[str, Any] | None) -> None:
-    """Raise a `ValueError` if features record that they were made otherwise than a model's."""
-    if given is None or wanted is None:
-        return
-    differences = recipe_differences(given, wanted)
-    if differences:
-        raise ValueError(
-            f"These features were not made as the model's were: {', '.join(differences)}. "
-            "Make them again in the same way, or give the raw data."
-        )
-
-
 def check_origin(bags: Any, fitted: Any) -> None:
-    """Refuse another recipe than the model's, and warn of a table that may lack its transform."""
-    given, wanted = getattr(bags, "recipe", None), getattr(fitted, "recipe_", None)
-    check_recipe(given, wanted)
-    cofactor = (wanted or {}).get("arcsinh")
-    if cofactor and given is None and getattr(bags, "feature_names", None):
-        warn_user(
-            f"The model was fitted on arcsinh(x / {cofactor:g}), and these bags do not say how "
-            "they were made. They are taken to be transformed already."
-        )
+    """Refuse bags that were made otherwise than the model's, and say what cannot be checked."""
+    if unchecked := check_recipe(bags, getattr(fitted, "recipe_", None)):
+        warn_user(unchecked)
 
 
 def check_has_features(bags: Any) -> None:
