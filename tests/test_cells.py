@@ -291,6 +291,40 @@ def test_a_file_that_unpacks_past_a_limit_is_not_loaded(monkeypatch, sizes, what
         read_bags("a.h5ad")
 
 
+FORMS = {
+    "counts": lambda x: x,
+    "normalised counts": lambda x: 1000 * x / 7,
+    "logarithms": np.log1p,
+    "centred values": lambda x: x - x.mean(axis=0),
+}
+
+
+@pytest.mark.parametrize("stored", [np.asarray, sparse.csc_matrix])
+@pytest.mark.parametrize("trained_on", FORMS)
+def test_a_model_takes_only_its_own_kind_of_values(trained_on, stored):
+    def cells(form):
+        x = np.random.default_rng(0).poisson(0.2, size=(96, 200))
+        return anndata.AnnData(stored(FORMS[form](x)), atlas().obs)
+
+    model = MeanLogistic(pos_label="sick").fit(*read_bags(cells(trained_on), arcsinh=5))
+    assert len(model.predict(read_for(model, cells(trained_on)[::16])[0])) == 1
+    for other in FORMS.keys() - {trained_on}:
+        with pytest.raises(ValueError, match=f"'{other}' in place of '{trained_on}'"):
+            model.predict(read_for(model, cells(other))[0])
+    model.recipe_ = {"kind": "cells", "layer": "X", "arcsinh": 5.0}  # as first released
+    assert len(model.predict(read_for(model, cells(trained_on))[0])) == 16
+
+
+def test_the_components_of_another_run_of_pca_are_refused():
+    data = atlas()
+    data.varm["PCs"] = np.eye(3)[:, :2]
+    model = MeanLogistic(pos_label="sick").fit(*read_bags(data, layer="X_pca"))
+    assert len(model.predict(read_for(model, data[SAMPLES < 4])[0])) == 4
+    data.varm["PCs"] = -data.varm["PCs"]
+    with pytest.raises(ValueError, match=r"axes .* in place of"):
+        model.predict(read_for(model, data)[0])
+
+
 def test_another_layer_is_refused():
     model = MeanLogistic(pos_label="sick").fit(*read_bags(atlas(), layer="counts"))
     with pytest.raises(ValueError, match="layer 'X' in place of 'layers/counts'"):

@@ -1,6 +1,7 @@
 """Tables of sentences and documents, through TF-IDF and an encoder."""
 
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -11,8 +12,8 @@ from numpy.testing import assert_allclose
 from test_cli import run, table
 
 from stablemil import FileError, SkippedWarning, load, read_bags, write_bags
-from stablemil.baselines import MILES
-from stablemil.core.pipelines import with_tfidf
+from stablemil.baselines import MILES, MeanLogistic
+from stablemil.core.pipelines import read_for, with_tfidf
 from stablemil.data.files.sentences import check_encoder
 from stablemil.evaluation import cross_val_explain
 
@@ -150,3 +151,51 @@ def test_a_model_remembers_its_encoder():
     found = table(run("predict model new.csv").stdout)["probability_1"]
     assert_allclose(found, expected, atol=1e-4)
     assert "not made as the model's" in run("predict model new.csv --encoder tfidf", 1).output
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    pytest.importorskip("sentence_transformers")  # which fixes its own cache's place when imported
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+def write_encoder(folder, seed=0):
+    """An untrained sentence encoder that reads 16 tokens."""
+    library = pytest.importorskip("sentence_transformers")
+    import transformers
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "it", "is", "blue", "broke", "works"]
+    Path("bert").mkdir(exist_ok=True)
+    Path("bert/vocab.txt").write_text("\n".join(words))
+    transformers.set_seed(seed)
+    sizes = {"hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+    config = transformers.BertConfig(vocab_size=len(words), max_position_embeddings=16, **sizes)
+    transformers.BertModel(config).save_pretrained("bert")
+    library.SentenceTransformer("bert").save(folder, create_model_card=False)
+
+
+def test_the_end_of_a_long_sentence_counts(own_cache):
+    write_encoder("encoder")
+    texts = ["it is blue " * 20 + ending for ending in ("it works", "it broke")]
+    bags, _ = read_bags(pd.DataFrame({"text": texts}), encoder="encoder")
+    assert bags.sizes.tolist() == [1, 1] and not np.allclose(bags[0], bags[1], atol=1e-3)
+
+
+def test_a_local_encoder_is_known_by_its_content_and_not_by_its_path(tmp_path, own_cache):
+    write_encoder("jane")
+    bags, y = read_bags(reviews(), encoder=str(tmp_path / "jane"))
+    assert "jane" not in str(bags.recipe)
+    model = MeanLogistic().fit(bags, y)
+    assert_allclose(read_for(model, reviews())[0].matrix, bags.matrix)
+
+    Path("jane").rename("moved")
+    with pytest.raises(ValueError, match="--encoder FOLDER"):
+        read_for(model, reviews())
+    model.predict(read_for(model, reviews(), encoder="moved")[0])
+    shutil.copytree("moved", "kept")
+    write_encoder("moved", seed=1)
+    with pytest.raises(ValueError, match="encoder 'local"):
+        model.predict(read_for(model, reviews())[0])
+
+    model.recipe_ = model.recipe_ | {"encoder": str(tmp_path / "kept")}  # as first released
+    assert_allclose(model.predict(read_for(model, reviews())[0]), model.predict(bags))

@@ -4,9 +4,10 @@
 
 # %% auto #0
 __all__ = ['HELD_BYTES', 'OURS', 'transform_note', 'transformed', 'cells_recipe', 'channel_names', 'fcs_files', 'SpilledCells',
-           'read_cytometry', 'is_anndata', 'read_anndata', 'write_scores']
+           'read_cytometry', 'is_anndata', 'kind_of_values', 'read_anndata', 'write_scores']
 
 # %% ../../../nbs/data/files/20_single_cells.ipynb #ce100290
+import hashlib
 import io
 import os
 import re
@@ -25,6 +26,7 @@ import pandas as pd
 from scipy import sparse
 
 from ..bags import READ_WITH, Array, Bags, Details, as_numbers, as_stored
+from .recipes import FRACTIONS
 from stablemil.data.files.request import (
     MAX_BYTES,
     MAX_NUMBERS,
@@ -306,7 +308,36 @@ def _matrix(data: Any, layer: str, request: Request) -> tuple[Any, list[str]]:
     if unread := [name for name in unread if name != layer]:
         request.notes.append(f"These matrices are not read: {some(unread, 12)}.")
     request.notes.append(transform_note(request))
-    return transformed(compact(matrix), request), names
+    return compact(matrix), names
+
+# %% ../../../nbs/data/files/20_single_cells.ipynb #8560cc8a
+_SAMPLED = 1000  # cells, evenly spread
+_MANY = 0.1  # a share of zeros, or of negative values, that is no accident
+_LARGEST_LOGARITHM = 20  # a million, to base 2
+_PLAINLY_LINEAR = 100
+
+
+def kind_of_values(matrix: Any) -> str:
+    """What a dense or sparse matrix holds, as far as its values tell."""
+    sample = matrix[:: max(1, matrix.shape[0] // _SAMPLED)]
+    values = sample.data if sparse.issparse(sample) else np.asarray(sample)
+    size = np.prod(sample.shape)
+    if (values < 0).any():
+        return "centred values" if (values < 0).sum() > _MANY * size else FRACTIONS
+    if (values == np.round(values)).all():
+        return "counts"
+    if np.count_nonzero(values) > (1 - _MANY) * size:
+        return FRACTIONS
+    if values.max() > _PLAINLY_LINEAR:
+        return "normalised counts"
+    return "logarithms" if values.max() < _LARGEST_LOGARITHM else FRACTIONS
+
+
+def _axes(data: Any, layer: str) -> dict[str, str]:
+    if layer != "obsm/X_pca" or "PCs" not in data.varm:
+        return {}
+    loadings = np.sort(np.asarray(data.varm["PCs"], np.float32)[:, 0])  # in any order of genes
+    return {"axes": hashlib.sha256(loadings.tobytes()).hexdigest()[:16]}
 
 # %% ../../../nbs/data/files/20_single_cells.ipynb #ba5abeb1
 def _bag(table: Table, roles: Roles) -> int:
@@ -423,14 +454,15 @@ def read_anndata(source: Any, request: Request) -> Rows:
 
     columns = {role: table.names[position] for role, position in sources.items()}
     recalled = {f"{role}_column": columns[role] for role in ("bag", "label") if role in columns}
+    recipe = cells_recipe(request, layer) | {"values": kind_of_values(matrix)} | _axes(data, layer)
     return Rows(
-        matrix,
+        transformed(matrix, request),
         details,
         lambda row: f"cell {quoted(data.obs_names[row])}",
         names,
         columns,
         annotations=annotations if annotations.shape[1] else None,
-        recipe=cells_recipe(request, layer) | {READ_WITH: recalled},
+        recipe=recipe | {READ_WITH: recalled},
     )
 
 # %% ../../../nbs/data/files/20_single_cells.ipynb #cd442549
