@@ -1385,6 +1385,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                 'stablemil/data/files/single_cells.py'),
                                                    'stablemil.data.files.single_cells._bag': ( 'data/files/single_cells.html#_bag',
                                                                                                'stablemil/data/files/single_cells.py'),
+                                                   'stablemil.data.files.single_cells._by_largest': ( 'data/files/single_cells.html#_by_largest',
+                                                                                                      'stablemil/data/files/single_cells.py'),
                                                    'stablemil.data.files.single_cells._cell_ids': ( 'data/files/single_cells.html#_cell_ids',
                                                                                                     'stablemil/data/files/single_cells.py'),
                                                    'stablemil.data.files.single_cells._check_panels': ( 'data/files/single_cells.html#_check_panels',

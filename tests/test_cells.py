@@ -135,6 +135,13 @@ def test_a_model_repeats_its_transform_and_refuses_another(tubes):
     assert "taken to be transformed already" in run("predict model cells.csv").output
 
 
+def test_files_that_are_transformed_already_are_not_transformed_again(tubes):
+    run("fit tubes --labels sheet.csv --arcsinh 5 -m MeanLogistic -o model")
+    run("predict model tubes/000.fcs")
+    write_fcs("exported/a.fcs", np.arcsinh(tubes[1] / 5))
+    assert "'transformed intensities' in place of" in run("predict model exported", status=1).output
+
+
 @pytest.mark.parametrize("option", ["--arcsinh 0", "--layer counts", "--encoder tfidf"])
 def test_an_option_that_cannot_apply_is_refused(tubes, option):
     assert option.split()[0][2:] in run(f"info tubes {option}", status=1).output

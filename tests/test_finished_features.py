@@ -83,7 +83,7 @@ def test_features_stay_while_their_slides_are_offline(overwrite):
     before = contents()
     Path("drive").rename("unplugged")
     with pytest.warns(UserWarning) as said:
-        assert list(run("cohort", overwrite=overwrite).failed) == ["whole"]
+        assert list(run("cohort", overwrite=overwrite).failed) == BOTH
     assert "whole.h5 is kept" in str(said[0].message) and contents() == before
     Path("unplugged").rename("drive")
     assert run("cohort").kept == BOTH

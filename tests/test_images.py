@@ -163,6 +163,13 @@ def test_planes_that_are_not_read_are_named_and_a_preview_is_not_the_scan(images
         assert "of 'film', 'multiplex'." in partly and "left out: 5 of" in partly
 
 
+def test_a_folder_that_is_not_searched_is_named(images, run):
+    save(images / "a.png", noise())
+    (images / "1/2/3/4").mkdir(parents=True)
+    with pytest.warns(UserWarning, match="4 lies too deep"):
+        assert list(run().files) == ["a"]
+
+
 def test_a_small_image_is_one_tile_and_a_blank_one_is_named(images, run):
     save(images / "small.png", noise(shape=(5, 7, 3)))
     save(images / "glass.png", np.full((64, 64, 3), 240, np.uint8))

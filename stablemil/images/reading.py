@@ -24,6 +24,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
+from ..core.validation import warn_user
 from ..data.bags import Array
 from ..data.files.recipes import files_digest
 from ..data.files.request import some
@@ -315,9 +316,14 @@ def _sources(folder: Path, depth: int = 0) -> Iterator[Path]:
     if files:
         yield from (_slides_among(files) or [folder]) if depth else files
     own_data = {path.stem for path in files if path.suffix.lower() == ".mrxs"}
-    for path in _entries(folder) if depth < _DEPTH else ():
-        if path.is_dir() and path.name not in own_data:
-            yield from _sources(path, depth + 1)
+    for path in _entries(folder):
+        if not (path.exists() or path.suffix):  # a link to a folder that is offline
+            yield path
+        elif path.is_dir() and path.name not in own_data:
+            if depth < _DEPTH:
+                yield from _sources(path, depth + 1)
+            else:
+                warn_user(f"{path} lies too deep, and is not searched. Embed it by itself.")
 
 # %% ../../nbs/images/01_reading.ipynb #8133d81c
 def find_images(path: Path) -> dict[str, Path]:

@@ -26,7 +26,7 @@ import pandas as pd
 from scipy import sparse
 
 from ..bags import READ_WITH, Array, Bags, Details, as_numbers, as_stored
-from .recipes import FRACTIONS
+from .recipes import UNCLEAR
 from stablemil.data.files.request import (
     MAX_BYTES,
     MAX_NUMBERS,
@@ -76,6 +76,16 @@ from .writing import FilePath, atomic, atomic_hdf5
 from ..slides import SlideBags
 
 # %% ../../../nbs/data/files/20_single_cells.ipynb #23239f27
+_LARGEST_LOGARITHM = 20  # a million, to base 2
+_PLAINLY_LINEAR = 100
+
+
+def _by_largest(largest: float, logarithmic: str, linear: str) -> str:
+    if largest < _LARGEST_LOGARITHM:
+        return logarithmic
+    return linear if largest > _PLAINLY_LINEAR else UNCLEAR
+
+
 def transform_note(request: Request) -> str:
     """What `transformed` does, in words."""
     if request.arcsinh is None:
@@ -91,10 +101,10 @@ def transformed(matrix: Any, request: Request) -> Any:
     return scaled.arcsinh() if sparse.issparse(scaled) else np.arcsinh(scaled, out=scaled)
 
 
-def cells_recipe(request: Request, layer: str | None = None) -> dict[str, Any]:
+def cells_recipe(request: Request, values: str, layer: str | None = None) -> dict[str, Any]:
     """How the features of cells were made. An FCS file has no `layer`."""
     cofactor = None if request.arcsinh is None else float(request.arcsinh)
-    return {"kind": "cells", "layer": layer, "arcsinh": cofactor}
+    return {"kind": "cells", "layer": layer, "arcsinh": cofactor, "values": values}
 
 # %% ../../../nbs/data/files/20_single_cells.ipynb #7e569866
 _NOT_MEASURED = re.compile(
@@ -222,7 +232,9 @@ def read_cytometry(listing: Listing, request: Request) -> Found:
     names = _measured(tubes, request)
     request.notes += [f"{count(len(names), 'channel')} of features: {some(names, 8)}."]
     request.notes += [transform_note(request)]
-    details = Details(feature_names=names, recipe=cells_recipe(request))
+    largest = max(tube.events[names].max().max() for tube in tubes)
+    values = _by_largest(largest, "transformed intensities", "linear intensities")
+    details = Details(feature_names=names, recipe=cells_recipe(request, values))
 
     def cells(tube: _Tube, name: Any) -> Array:
         matrix = transformed(tube.events[names].to_numpy(), request)
@@ -313,8 +325,6 @@ def _matrix(data: Any, layer: str, request: Request) -> tuple[Any, list[str]]:
 # %% ../../../nbs/data/files/20_single_cells.ipynb #8560cc8a
 _SAMPLED = 1000  # cells, evenly spread
 _MANY = 0.1  # a share of zeros, or of negative values, that is no accident
-_LARGEST_LOGARITHM = 20  # a million, to base 2
-_PLAINLY_LINEAR = 100
 
 
 def kind_of_values(matrix: Any) -> str:
@@ -323,14 +333,12 @@ def kind_of_values(matrix: Any) -> str:
     values = sample.data if sparse.issparse(sample) else np.asarray(sample)
     size = np.prod(sample.shape)
     if (values < 0).any():
-        return "centred values" if (values < 0).sum() > _MANY * size else FRACTIONS
+        return "centred values" if (values < 0).sum() > _MANY * size else UNCLEAR
     if (values == np.round(values)).all():
         return "counts"
     if np.count_nonzero(values) > (1 - _MANY) * size:
-        return FRACTIONS
-    if values.max() > _PLAINLY_LINEAR:
-        return "normalised counts"
-    return "logarithms" if values.max() < _LARGEST_LOGARITHM else FRACTIONS
+        return UNCLEAR
+    return _by_largest(values.max(), "logarithms", "normalised counts")
 
 
 def _axes(data: Any, layer: str) -> dict[str, str]:
@@ -454,7 +462,7 @@ def read_anndata(source: Any, request: Request) -> Rows:
 
     columns = {role: table.names[position] for role, position in sources.items()}
     recalled = {f"{role}_column": columns[role] for role in ("bag", "label") if role in columns}
-    recipe = cells_recipe(request, layer) | {"values": kind_of_values(matrix)} | _axes(data, layer)
+    recipe = cells_recipe(request, kind_of_values(matrix), layer) | _axes(data, layer)
     return Rows(
         transformed(matrix, request),
         details,
