@@ -1407,6 +1407,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                      'stablemil/data/files/single_cells.py'),
                                                    'stablemil.data.files.single_cells._opened': ( 'data/files/single_cells.html#_opened',
                                                                                                   'stablemil/data/files/single_cells.py'),
+                                                   'stablemil.data.files.single_cells._places': ( 'data/files/single_cells.html#_places',
+                                                                                                  'stablemil/data/files/single_cells.py'),
                                                    'stablemil.data.files.single_cells._pooled_rows': ( 'data/files/single_cells.html#_pooled_rows',
                                                                                                        'stablemil/data/files/single_cells.py'),
                                                    'stablemil.data.files.single_cells._read_tube': ( 'data/files/single_cells.html#_read_tube',

@@ -186,6 +186,17 @@ def test_each_matrix_is_read(layer, factor, form):
     assert bags[[3]].annotations.to_dict("list") == {"cell_type": ["blast", *"TTTTT"]}
 
 
+def test_a_place_among_the_markers_is_no_feature():
+    data = atlas()
+    data.var_names = ["CD3", "x_centroid", "y_centroid"]
+    bags, _ = read_bags(data, arcsinh=5)
+    assert bags.feature_names == ("CD3",)
+    assert_array_equal(bags[[3]].coords, data.X[3::16, 1:])
+    assert read_bags(data, columns={"x_centroid": "feature"})[0].n_features == 2
+    write_fcs("a.fcs", data.X, dict.fromkeys(data.var_names, ""))
+    assert read_bags("a.fcs")[0].feature_names == ("CD3",)
+
+
 def test_many_genes_stay_sparse():
     x = sparse.random(96, 500, density=0.02, format="csr", random_state=0)
     bags, _ = read_bags(anndata.AnnData(x, atlas().obs), arcsinh=1, columns={"7": "ignore"})

@@ -119,6 +119,13 @@ def test_slides_are_written_piece_by_piece(tmp_path, ending):
     assert (bags.ids.tolist(), y.tolist()) == (IDS, Y.tolist())
 
 
+@pytest.mark.filterwarnings("ignore::stablemil.SkippedWarning")
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_bags_stay_marked_for_testing(tmp_path, ending):
+    write_bags(tmp_path / f"bags{ending}", Bags(BAGS, IDS, is_test=[False, True, False]), Y)
+    assert read_bags(tmp_path / f"bags{ending}")[0].is_test.tolist() == [False, True, False]
+
+
 @pytest.mark.parametrize("bags", [Bags([np.ones((2, 1, 3, 3))] * 2), Bags([X, X], ["a", "a"])])
 def test_what_a_table_cannot_hold_is_packed(tmp_path, bags):
     with pytest.raises(ValueError, match=r"write an \.npz"):

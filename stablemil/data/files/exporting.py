@@ -38,7 +38,8 @@ from .writing import FilePath, atomic, write_table
 # %% ../../../nbs/data/files/19_exporting.ipynb #dbc22225
 MANIFEST = "bags.json"
 VERSION = 2
-_DETAILS = ("patients", "sites", "instance_ids", "instance_labels", "coords", "feature_names")
+_PER_BAG = ("patients", "sites", "is_test")
+_DETAILS = (*_PER_BAG, "instance_ids", "instance_labels", "coords", "feature_names")
 
 
 def _as_json(values: Any, name: str) -> list[Any]:
@@ -173,6 +174,8 @@ def _check_table(bags: Bags, names: list[str]) -> None:
 
 def _details(bags: Bags, y: Array | None) -> pd.DataFrame:
     per_bag = {"bag_id": bags.ids, "bag_label": y, "patient_id": bags.patients, "site": bags.sites}
+    if bags.is_test is not None:
+        per_bag["split"] = np.where(bags.is_test, "test", "train")
     columns = {name: narrowed(v)[bags.owners] for name, v in per_bag.items() if v is not None}
     own = {"instance_id": bags.instance_ids, "instance_label": bags.instance_labels}
     if (coords := bags.coords) is not None:

@@ -26,6 +26,7 @@ import pandas as pd
 from scipy import sparse
 
 from ..bags import READ_WITH, Array, Bags, Details, as_numbers, as_stored
+from .coordinates import place_columns
 from .recipes import UNCLEAR
 from stablemil.data.files.request import (
     MAX_BYTES,
@@ -122,12 +123,12 @@ def channel_names(detectors: list[str], markers: list[str]) -> list[str]:
     return [name if times[name] == 1 else f"{name} ({own.strip()})" for name, own in pairs]
 
 
-def _is_feature(name: str, detector: str, request: Request) -> bool:
+def _is_feature(name: str, detector: str, is_place: bool, request: Request) -> bool:
     for given, role in request.roles.items():
         if given in (name, detector) and role in ("feature", "ignore"):
             request.found.add(given)
             return role == "feature"
-    return not any(_NOT_MEASURED.fullmatch(key(each)) for each in (name, detector))
+    return not (is_place or any(_NOT_MEASURED.fullmatch(key(each)) for each in (name, detector)))
 
 # %% ../../../nbs/data/files/20_single_cells.ipynb #2b5f259c
 @dataclass(frozen=True)
@@ -152,7 +153,9 @@ def _read_tube(path: Path, request: Request) -> _Tube:
     names = channel_names(file.pnn_labels, file.pns_labels)
     if len(set(names)) < len(names):
         raise FileError(f"Two channels are called {quoted(Counter(names).most_common(1)[0][0])}.")
-    used = [_is_feature(*pair, request) for pair in zip(names, file.pnn_labels, strict=True)]
+    places = place_columns(names, lambda _: None)  # by name alone, so that all files agree
+    channels = enumerate(zip(names, file.pnn_labels, strict=True))
+    used = [_is_feature(*pair, number in places, request) for number, pair in channels]
     left_out = [name for name, is_used in zip(names, used, strict=True) if not is_used]
     has_spillover = not {"spill", "spillover"}.isdisjoint(file.text)
     features = pd.DataFrame(events, columns=names).loc[:, used]
@@ -294,7 +297,24 @@ def _layer(data: Any, asked: str | None) -> str:
     return found[0]
 
 
-def _matrix(data: Any, layer: str, request: Request) -> tuple[Any, list[str]]:
+def _places(matrix: Any, names: list[str], request: Request) -> tuple[list[int], dict[str, Array]]:
+    """The columns that say where a cell lies, and the x and y among them."""
+
+    def column(position: int) -> Array:
+        own = matrix[:, [position]]
+        return np.ravel(own.toarray() if sparse.issparse(own) else own).astype(float)
+
+    free = {p: name for p, name in enumerate(names) if name not in request.roles}
+    roles = place_columns(free, column)
+    if places := [names[position] for position in roles]:
+        request.notes.append(
+            f"{some(places)} say where a cell lies, and are not features. "
+            f"To use one, pass {role_option('feature', places[0])}."
+        )
+    return list(roles), {role: column(p) for p, role in roles.items() if role != "spare"}
+
+
+def _matrix(data: Any, layer: str, request: Request) -> tuple[Any, list[str], dict[str, Array]]:
     part, _, name = layer.partition("/")
     matrix = getattr(data, part)[name] if name else data.X
     matrix = matrix.to_memory() if hasattr(matrix, "to_memory") else matrix
@@ -312,7 +332,8 @@ def _matrix(data: Any, layer: str, request: Request) -> tuple[Any, list[str]]:
     names = [str(name) for name in names]
     roles = request.roles
     request.found |= {name for name in names if roles.get(name) in ("feature", "ignore")}
-    kept = [i for i, name in enumerate(names) if roles.get(name) != "ignore"]
+    places, coordinates = _places(matrix, names, request)
+    kept = [i for i, name in enumerate(names) if roles.get(name) != "ignore" and i not in places]
     if len(kept) < len(names):
         matrix, names = matrix[:, kept], [names[i] for i in kept]
     request.notes.append(f"{count(len(names), 'feature')} from {layer!r}: {some(names, 8)}.")
@@ -320,7 +341,7 @@ def _matrix(data: Any, layer: str, request: Request) -> tuple[Any, list[str]]:
     if unread := [name for name in unread if name != layer]:
         request.notes.append(f"These matrices are not read: {some(unread, 12)}.")
     request.notes.append(transform_note(request))
-    return compact(matrix), names
+    return compact(matrix), names, coordinates
 
 # %% ../../../nbs/data/files/20_single_cells.ipynb #8560cc8a
 _SAMPLED = 1000  # cells, evenly spread
@@ -442,7 +463,7 @@ def read_anndata(source: Any, request: Request) -> Rows:
     if 0 in obs.shape:
         raise FileError("It has no cells, or no column of obs that could name their samples.")
     layer = _layer(data, request.layer)
-    matrix, names = _matrix(data, layer, request)
+    matrix, names, coordinates = _matrix(data, layer, request)
     table = read_frame(obs)
     roles = _obs_roles(table, request, [*names, *request.found])
     note_roles(table, roles, request, of=" of obs")
@@ -455,6 +476,7 @@ def read_anndata(source: Any, request: Request) -> Rows:
     if "x" not in details and np.shape(data.obsm.get("spatial"))[1:] == (2,):
         details["x"], details["y"] = np.asarray(data.obsm["spatial"], dtype=float).T
         request.notes.append("The coordinates are those of obsm['spatial'].")
+    details = coordinates | details
     taken = {table.names[position] for position in roles}
     annotations = obs.loc[:, [str(name).strip() not in taken for name in obs]]
     if annotations.shape[1]:
