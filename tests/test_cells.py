@@ -132,7 +132,7 @@ def test_a_model_repeats_its_transform_and_refuses_another(tubes):
         model.predict(raw)
     with pytest.warns(SkippedWarning, match="lacks the bags' recipe"):
         write_bags("cells.csv", bags)
-    assert "taken to be transformed already" in run("predict model cells.csv").output
+    assert run("predict model cells.csv").output.count("cannot be checked") == 1
 
 
 def test_files_that_are_transformed_already_are_not_transformed_again(tubes):
