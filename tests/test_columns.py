@@ -163,3 +163,9 @@ def test_written_bags_keep_a_feature_that_describes_the_whole_bag():
     bags, y = read_bags(saved(tiles(15, age=np.arange(N_BAGS))), columns={"age": "feature"})
     write_bags("out.csv", bags, y)
     assert list(read_file("out.csv").bags.feature_names) == list(bags.feature_names)
+
+
+def test_a_row_of_totals_that_sums_the_labels_is_no_bag():
+    frame = tiles()
+    frame.loc[len(frame)] = ["Total", *frame.iloc[:, 1:].sum()]
+    assert len(read_file(saved(frame)).bags) == N_BAGS

@@ -58,6 +58,8 @@ SCHEMES = [
     "P{p}_{n}_HE",
     "{site}_{p}_{a}.svs",
     "{p}.{s}",
+    "cohort/M{p}/slide{s}.h5",
+    "scans/{a}/P{p}_{n}",
 ]
 
 
@@ -184,6 +186,17 @@ def test_a_column_of_any_name_that_acts_as_the_patient(each, is_pure, spell):
     labels = patients % 2 if is_pure else np.arange(len(patients)) % 2
     frame = tiles(named("s{n}", patients), labels, patients, who=[spell(p) for p in patients])
     assert same_groups(read_file(frame).bags.patients, patients)
+
+
+def test_a_folder_for_each_patient(tmp_path):
+    patients = np.arange(40) // 2
+    for name, patient in enumerate(patients):
+        (tmp_path / f"K{patient}").mkdir(exist_ok=True)
+        np.save(tmp_path / f"K{patient}" / f"s{name}", np.random.default_rng(name).random((3, 2)))
+    labels = {f"s{name}": patient % 2 for name, patient in enumerate(patients)}
+    assert same_groups(read_file(tmp_path, labels=labels).bags.patients, patients)
+    ignored = read_file(tmp_path, labels=labels, columns={"subfolder": "ignore"})
+    assert ignored.bags.patients is None
 
 
 def test_bags_without_a_value_in_that_column_stand_alone():

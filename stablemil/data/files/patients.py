@@ -75,7 +75,7 @@ _GLUED = re.compile(r"(?i)([a-z]*\d+)([a-z]+\d*)?")
 
 def _starts(names: list[str]) -> list[list[str]]:
     """For each name, its first part, its first two, and so on."""
-    names = [re.sub(r"\.[a-z]\w{1,3}$", "", re.split(r"[/\\]", name)[-1]) for name in names]
+    names = [re.sub(r"\.[a-z]\w{1,3}$", "", name) for name in names]
     parts = [list(_PART.finditer(name)) for name in names]
     starts = [[part.string[: part.end()] for part in own] or [""] for own in parts]
     ends = [own and _GLUED.fullmatch(own[-1][0]) for own in parts]
@@ -138,14 +138,17 @@ def _patient_depth(starts: list[list[str]], labels: Array, sites: Array | None) 
 def by_names(ids: Array, labels: Array, sites: Array | None, parts: int | None = None) -> Array:
     """Each bag's patient: the start of its name, or else all of it. `labels` are codes."""
     names = [str(name) for name in ids.tolist()]
-    starts = _starts(names)
     if parts is not None:
-        return objects([own[:parts][-1] for own in starts])
-    known = set()
-    for rows in pd.Series(names).groupby([len(own) for own in starts]).indices.values():
-        alike = [starts[row] for row in rows]
-        depth = _patient_depth(alike, labels[rows], None if sites is None else sites[rows])
-        known |= {own[depth - 1] for own in alike} if depth else set()
+        return objects([own[:parts][-1] for own in _starts(names)])
+    files = [re.split(r"[/\\]", name)[-1] for name in names]
+    for texts in (files, names) if len(set(files)) == len(files) and files != names else (names,):
+        starts, known = _starts(texts), set()
+        for rows in pd.Series(names).groupby([len(own) for own in starts]).indices.values():
+            alike = [starts[row] for row in rows]
+            depth = _patient_depth(alike, labels[rows], None if sites is None else sites[rows])
+            known |= {own[depth - 1] for own in alike} if depth else set()
+        if known:
+            break
     pairs = zip(starts, names, strict=True)
     return objects([next((each for each in own if each in known), name) for own, name in pairs])
 
@@ -183,8 +186,8 @@ def _may_be_patients(name: str, are_ids: bool, own: Grouping, alike: Callable[[]
     is_pure = own.is_pure(0.05 if are_ids else 0.001)
     if own.typical >= len(own.sizes):
         return are_ids and is_pure and alike()
-    if own.typical > SEVERAL_BAGS:
-        return is_pure and alike()
+    if own.typical > SEVERAL_BAGS:  # sites differ far more in size than patients do
+        return is_pure and (are_ids or own.sizes.max() <= 3 * own.sizes.mean()) and alike()
     return (is_pure and (are_ids or own.typical <= FEW_BAGS)) or alike()
 
 

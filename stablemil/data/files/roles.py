@@ -38,7 +38,7 @@ from stablemil.data.files.rows import (
     tidy,
     written_numbers,
 )
-from .tables import NAMES, Roles, Table, given_roles, key, rank
+from .tables import NAMES, Roles, Table, given_roles, key, rank, words_of
 
 # %% ../../../nbs/data/files/09_roles.ipynb #43adcfeb
 MAX_CLASSES = 20  # where the label has to be recognised by its values
@@ -164,16 +164,20 @@ def _coordinates(table: Table, roles: Roles, bags: Array, request: Request) -> R
     return spare if "x" in roles.values() else spare | places
 
 # %% ../../../nbs/data/files/09_roles.ipynb #9eab2602
-_TEST = re.compile(r"(?i)(.*[\W_])?(test(ing)?|h[eo]ld[\W_]?out)([\W_]?(set|\d+))?")
-_TRAIN = re.compile(r"(?i)(train(ing)?|val(id(ation)?)?|dev)([\W_]?(set|\d+))?")
+_TEST = re.compile(r"(.* )?(test(ing)?|h[eo]ld ?out)( ?(set|\d+))?")
+_TRAIN = re.compile(r"(train(ing)?|val(id(ation)?)?|dev)( ?(set|\d+))?")
 _FLAG = re.compile("(?:is|in)?(test|train)(?:ing)?(?:set)?")
-_TRUTHS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
+_TRUTHS = {"1": True, "1 0": True, "true": True, "0": False, "0 0": False, "false": False}
 _SAMPLE = 50  # rows in which a split shows, which spares reading every column whole
+
+
+def _plain(value: Any) -> str:
+    return " ".join(words_of(str(value)))
 
 
 def is_split_word(value: Any) -> bool:
     """Whether a cell or a folder's name is that of a split."""
-    return isinstance(value, str) and bool(_TEST.fullmatch(value) or _TRAIN.fullmatch(value))
+    return bool(_TEST.fullmatch(_plain(value)) or _TRAIN.fullmatch(_plain(value)))
 
 
 def marked_as_test(values: Array, name: str) -> Array:
@@ -182,7 +186,7 @@ def marked_as_test(values: Array, name: str) -> Array:
     flag = _FLAG.fullmatch(key(name))
     says = [
         bool(_TEST.fullmatch(text) or (flag and _TRUTHS.get(text) == (flag[1] == "test")))
-        for text in (str(value).lower() for value in distinct)
+        for text in map(_plain, distinct)
     ]
     return np.array([*says, False])[codes]
 
@@ -192,13 +196,17 @@ def _is_split(table: Table, position: int) -> bool:
     if hasattr(cells, "nnz") or rank(name, "label") in (0, 1, 2):
         return False
     flags = pd.unique(table.values(position)) if _FLAG.fullmatch(key(name)) else [None]
-    if all(str(flag).lower() in _TRUTHS for flag in flags):
+    if all(_plain(flag) in _TRUTHS for flag in flags):
         return True
-    sample = cells[:: len(cells) // _SAMPLE + 1].to_pylist() if is_text(cells) else []
-    is_named = rank(name, "ignore") is not None and is_text(cells)
-    if not (is_named or any(is_split_word(cell and cell.strip()) for cell in set(sample))):
+    if not is_text(cells):
         return False
-    words = [word for word in pd.unique(table.values(position)) if word is not None]
+    sample = set(cells[:: len(cells) // _SAMPLE + 1].drop_null().to_pylist())
+    is_named = rank(name, "ignore") is not None
+    if not (
+        is_named or (re.search("(?i)[tdvh]", "".join(sample)) and any(map(is_split_word, sample)))
+    ):
+        return False
+    words = [_plain(word) for word in pd.unique(table.values(position)) if word is not None]
     is_plain = any(map(_TRAIN.fullmatch, words)) or all(map(is_split_word, words))
     is_plain |= is_named and any(map(_TEST.fullmatch, words))
     return 0 < len(words) <= MAX_CLASSES and is_plain
@@ -311,12 +319,14 @@ def header_roles(table: Table, request: Request) -> Roles:
 
 # %% ../../../nbs/data/files/09_roles.ipynb #f64234a7
 def without_totals(table: Table, roles: Roles, request: Request) -> Table:
-    """The table without its last row, if that says 'Total' or the like and has no label."""
+    """The table without its last row, if that says 'Total' or the like and has no bag's label."""
     last = len(table) - 1
     columns = {role: table.cells(p) for p, role in roles.items() if role in ROLES}
     cells = {role: str(column[last].as_py() or "").strip() for role, column in columns.items()}
     word = next((cell for cell in cells.values() if _TOTALS.fullmatch(cell)), None)
-    labelled = cells.get("label") not in (None, "", word) and word == cells["bag"]
+    labels = next((table.codes(p) for p in roles if roles[p] == "label"), None)
+    has_class = labels is not None and labels[last] >= 0 and labels[last] in labels[:last]
+    labelled = has_class and word == cells["bag"]
     if not word or labelled or not last or cells["bag"] == str(columns["bag"][last - 1].as_py()):
         return table
     request.skip(f"Left out {table.place(last)}, which is headed {quoted(word)}.")

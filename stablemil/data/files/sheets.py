@@ -596,12 +596,14 @@ def _levels(listing: Listing) -> list[tuple[str, ...]]:
     return [names for names in zip(*homes, strict=False) if 1 < len(set(names)) < len(names)]
 
 
-def _split_by_folder(listing: Listing, request: Request) -> None:
+def _folder_columns(listing: Listing, request: Request) -> None:
+    """Folders act as two columns: a split, and an unused one that may be the patient."""
     for names in _levels(listing):
-        if any(map(is_split_word, names)) and "split" not in listing.per_bag:
-            request.found.add("split")
-            if request.roles.get("split") != "ignore":
-                listing.per_bag["split"] = objects(names)
+        name = "split" if any(map(is_split_word, names)) else "subfolder"
+        request.found.add(name)
+        role = request.roles.get(name, name if name == "split" else UNUSED + name)
+        if role != "ignore" and (role.startswith(UNUSED) or role not in listing.per_bag):
+            listing.per_bag[role] = objects(names)
 
 
 def _label_by_folder(listing: Listing, request: Request) -> None:
@@ -633,7 +635,7 @@ def list_bags(root: Path, paths: list[Path], tables: list[Table], request: Reque
         if request.label_column != "folder":
             _check_one_each(files, repeated)
         listing.ids = objects([path.relative_to(root).as_posix() for path in files.paths])
-    _split_by_folder(listing, request)
+    _folder_columns(listing, request)
     if "label" not in listing.per_bag and request.labels is None:
         _label_by_folder(listing, request)
     return listing

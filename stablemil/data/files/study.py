@@ -6,6 +6,7 @@
 __all__ = ['kept_for_testing', 'check_not_survival']
 
 # %% ../../../nbs/data/files/13_study.ipynb #977c5851
+import re
 from collections.abc import Mapping
 
 import numpy as np
@@ -56,9 +57,10 @@ _ANSWERS = {"0", "1", "2", "true", "false", "yes", "no"}
 
 def _is_follow_up(name: str, values: Array, event: set[str]) -> bool:
     words = set(words_of(name))
-    is_time = bool(words & _TIME or {"follow", "up"} <= words or words & {"survival"})
+    is_time = bool(words & _TIME or {"follow", "up"} <= words or words & _DEATH)
     same_event = words - _TIME - _STATUS - _DEATH - _FILLERS - {"free"} == event
-    return is_time and same_event and len(pd.unique(values)) > 2
+    times = {str(value) for value in values if re.match(r"[\d.]", str(value))}
+    return is_time and same_event and len(times) > 2
 
 
 def check_not_survival(y: Array, unused: Mapping[str, Array], request: Request) -> None:
