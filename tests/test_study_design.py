@@ -217,3 +217,31 @@ def test_no_report_is_written_or_replaced_unasked():
     Path("stablemil-audit.html").write_text("<!doctype html>earlier")
     assert "stablemil-audit-2.html" in run("audit", "model", "t.csv")
     assert Path("stablemil-audit.html").read_text().endswith("earlier")
+
+
+@pytest.mark.parametrize("classes", [["normal", "cancer"], ["control", "AML"], [0, 1]])
+def test_info_names_the_class_that_fit_takes(classes):
+    path = table(label=np.array(classes)[Y])
+    run("fit", path, *FIT)
+    assert load("model").pos_label_ == classes[1]
+    assert f"Positive:  {classes[1]}," in run("info", path)
+
+
+def test_classes_in_doubt_stop_every_method_at_once():
+    path = table(label=np.array(["LUAD", "LUSC"])[Y])
+    assert "need --pos-label" in run("info", path)
+    assert run("evaluate", path, status=1).count("Error") == 1
+
+
+def test_the_advice_for_keeping_a_leak_works():
+    path = table(label=Y, grade=Y)
+    command = ["fit", path, *FIT, "--column", "grade=feature"]
+    flags = re.search(r"pass (--set \S+)\.", run(*command))[1].split()
+    assert "No model sees it" not in run(*command, *flags)
+
+
+def test_a_bag_without_a_site_leaves_the_others_theirs():
+    path = table(label=Y, site=["", *["north"] * 11, *["south"] * 12])
+    assert read_bags(path)[0].sites[:2].tolist() == [None, "north"]
+    assert "unknown: 1" in run("info", path)
+    assert "Leaving one site out" in run("evaluate", path, "-m", "MeanLogistic")

@@ -271,6 +271,9 @@ def evaluate(
     set_pos_label(models, pos_label, reading.y)
     import pandas as pd
 
+    from stablemil.core.study import check_sites_differ_from_labels
+
+    check_sites_differ_from_labels(reading.bags.sites, reading.y)
     show = partial(
         typer.echo, err=output is not None and path is None
     )  # `-o -` wants the CSV alone

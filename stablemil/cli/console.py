@@ -29,6 +29,7 @@ import typer
 def one_line(text: object) -> str:
     """`text` on one line, naming options as the command line does."""
     line = re.sub(r"\s*[\x00-\x1f\x7f-\x9f]+\s*", " ", str(text)).strip()
+    line = line.replace("set keep_leaks=True", "pass --set keep_leaks=True")
     return re.sub(r"(?<!\.)\bpos_label\b(?!=)", "--pos-label", line)
 
 

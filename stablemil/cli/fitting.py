@@ -170,10 +170,15 @@ def _about_bags(file: Path, flags: Flags) -> list[tuple[str, Any]]:
         ("Features", _features(bags)),
         ("Made from", _recipe(bags.recipe)),
         ("Labels", "none" if y is None else tally(y.tolist())),
-        ("Positive", None if y is None else _positive(bags, y)),
+        ("Positive", None if y is None else _positive(y)),
         ("Patients", None if bags.patients is None else f"{len(set(bags.patients.tolist())):,}"),
         ("Test bags", None if bags.is_test is None else f"{bags.is_test.sum():,}"),
-        ("Sites", None if bags.sites is None else tally(bags.sites.tolist())),
+        (
+            "Sites",
+            None
+            if bags.sites is None
+            else tally(["unknown" if site is None else site for site in bags.sites]),
+        ),
     ]
     from stablemil.evaluation.metrics import diagnose
 
@@ -181,13 +186,19 @@ def _about_bags(file: Path, flags: Flags) -> list[tuple[str, Any]]:
     return rows + [("Warning", text) for text in [*warned, *diagnose(bags, y)]]
 
 
-def _positive(bags: Any, y: Any) -> str | None:
-    import numpy as np
+def _positive(y: Any) -> str | None:
+    from stablemil.core.labels import causal_classes
 
-    classes = np.unique(y).tolist()
-    if len(classes) == 2:
-        return f"{classes[1]}, unless --pos-label names the other class"
-    return f"{len(classes)} classes; fit says which hold a cause" if len(classes) > 2 else None
+    classes = sorted(set(y.tolist()))
+    if len(classes) < 2:
+        return None
+    try:
+        causal = causal_classes(classes)
+    except ValueError:
+        return "the names do not say, so fit and evaluate need --pos-label"
+    if causal is None:
+        return f"{len(classes)} classes; fit says which hold a cause"
+    return f"{', '.join(map(str, causal))}, unless --pos-label says otherwise"
 
 # %% ../../nbs/cli/04_fitting.ipynb #eb26d887
 def _about_model(file: Path) -> list[tuple[str, Any]]:

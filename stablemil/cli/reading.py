@@ -207,7 +207,10 @@ def read(file: Path, flags: Flags, model: Any = None) -> Any:
 
 def read_labelled(file: Path, flags: Flags) -> Any:
     """The bags to learn from: those of a file with labels, without any that it marks as test."""
+    from stablemil.core.study import resolve_sites
+
     reading = read(file, flags)
+    reading.bags.sites = resolve_sites(reading.bags)
     if reading.y is None:
         raise ValueError(
             f"{file} has no labels. Name their column with --label-column, or give a second "
@@ -378,7 +381,9 @@ def blaming(settings: list[str] | None) -> Iterator[None]:
 
 # %% ../../nbs/cli/01_reading.ipynb #615752be
 def set_pos_label(models: dict[str, Any], given: list[str] | None, y: Any) -> None:
-    """Give each model the classes that `--pos-label` names."""
+    """Give each model the classes that `--pos-label` names, or stop if they are in doubt."""
+    from stablemil.core.labels import causal_classes
+
     classes = list(dict.fromkeys(y.tolist()))
     named = {text: match_label(text, classes) for text in given or []}
     unknown = [text for text, name in named.items() if name is None]
@@ -388,9 +393,10 @@ def set_pos_label(models: dict[str, Any], given: list[str] | None, y: Any) -> No
     chosen = list(dict.fromkeys(named.values()))
     if len(chosen) == len(classes) == 2:
         raise typer.BadParameter("of two classes, only one can be named", param_hint="--pos-label")
-    if chosen:
-        for model in models.values():
+    for model in models.values():
+        if chosen:
             model.set_params(pos_label=chosen if len(chosen) > 1 else chosen[0])
+        causal_classes(sorted(classes), model.pos_label)
 
 
 def for_bags(model: Any, bags: Any) -> Any:
@@ -426,7 +432,7 @@ PosLabel = Annotated[
     typer.Option(
         metavar="LABEL",
         help="The class whose bags hold a cause. With more than two classes, repeat it for each "
-        "that does. By default it is guessed, and the guess is shown.",
+        "that does. By default their names decide, as normal or control do.",
     ),
 ]
 Sensitivity = Annotated[

@@ -19,7 +19,7 @@ import pandas as pd
 import pyarrow.compute as pc
 
 from ..bags import Array
-from .coordinates import PLAIN, axis_of, families, place_columns
+from .coordinates import PLAIN, axis_of, families, fill_an_area, place_columns
 from stablemil.data.files.request import (
     ROLES,
     FileError,
@@ -159,8 +159,11 @@ def _coordinates(table: Table, roles: Roles, bags: Array, request: Request) -> R
     places = place_columns(free, numbers, bags)
     if "x" not in {*roles.values(), *places.values()}:
         return places | _plain_coordinates(table, roles, bags)
-    plain = families(free).get("", {})  # beside coordinates, these are the same in other units
-    spare = dict.fromkeys([*places, *(plain.values() if len(plain) > 1 else ())], "spare")
+    spare = dict.fromkeys(places, "spare")
+    if {"x", "y"} <= (plain := families(free).get("", {})).keys():  # perhaps in other units
+        x, y = numbers(plain["x"]), numbers(plain["y"])
+        if x is not None and y is not None and fill_an_area(x, y, bags):
+            spare |= dict.fromkeys(plain.values(), "spare")
     return spare if "x" in roles.values() else spare | places
 
 # %% ../../../nbs/data/files/09_roles.ipynb #9eab2602

@@ -326,10 +326,10 @@ def with_presence_labels(rows: Rows, request: Request) -> Rows:
 def complete(
     values: Array | None, role: str, column: str, where: Callable[[int], str]
 ) -> Array | None:
-    """`values` if every bag has one, and None if no bag has."""
+    """`values` if every bag has one, and None if no bag has. Only sites may have gaps."""
     if values is None or (missing := pd.isna(values)).all():
         return None
-    if missing.any():
+    if missing.any() and role != "site":
         others = f", like {count(missing.sum() - 1, 'other bag')}" if missing.sum() > 1 else ""
         advice = "A placeholder such as 'unknown' counts as none. "
         advice += f"To leave out such bags, pass {option('skip_missing')}"
