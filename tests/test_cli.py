@@ -98,7 +98,7 @@ def test_info_says_what_was_read_and_what_looks_wrong():
         r"Instances: +288 \(6 to 6.*coordinates",
         r"Features: +4 \(size, stain, shape, outcome_code\)",
         r"Labels: +cancer: 24 \(50%\), normal: 24",
-        r"Positive: +normal, unless --pos-label",
+        r"Positive: +cancer, unless --pos-label",
         r"Patients: +24",
         r"Warning: .*'outcome_code' leaks",
         r"Warning: .*site",
@@ -121,8 +121,9 @@ def test_fit_shows_what_it_assumed_and_equals_python(saved):
     with pytest.warns(stablemil.SiteWarning):
         again = type(model)(**model.get_params()).fit(bags, y, sites=bags.sites)
     assert_allclose(model.decision_function(bags), again.decision_function(bags))
-    guessed = run("fit cells.csv -o guessed -m mi-fv").stderr
-    assert re.search(r"^Warning: Assuming that 'normal' .* Set --pos-label .*this.$", guessed, re.M)
+    cells((1, 2)).to_csv("coded.csv", index=False)
+    guessed = run("fit coded.csv -o guessed -m mi-fv").stderr
+    assert re.search(r"^Warning: Assuming that 2 .* Set --pos-label .*this.$", guessed, re.M)
     assert ".py" not in guessed
 
 
@@ -261,7 +262,8 @@ def test_evaluate_judges_instance_scores_where_the_causes_are_marked():
 
 
 def test_one_failing_method_does_not_cost_the_others():
-    done = run("evaluate cells.csv -m MiSVM -m MiFV --set MiSVM.C=-1 --by sites", status=1)
+    cells((1, 2)).to_csv("coded.csv", index=False)
+    done = run("evaluate coded.csv -m MiSVM -m MiFV --set MiSVM.C=-1 --by sites", status=1)
     assert "Error: MiSVM failed. C must be" in done.stderr
     assert done.stderr.count("Assuming") == 1
     assert "MiFV" in done.stdout and "MiSVM" not in done.stdout
@@ -374,11 +376,11 @@ def test_other_units_are_warned_of_in_the_terminal_and_the_report():
 
 
 def test_the_advice_for_a_gap_names_the_column_and_works():
-    frame = cells().rename(columns={"site": "hospital"})
-    frame.loc[frame.slide == "000", "hospital"] = None
+    frame = cells().rename(columns={"patient": "donor"})
+    frame.loc[frame.slide == "000", "donor"] = None
     frame.to_csv("gap.csv", index=False)
-    assert "--column hospital=ignore" in run("info gap.csv", 1).stderr
-    run("info gap.csv --column hospital=ignore")
+    assert "--column donor=ignore" in run("info gap.csv", 1).stderr
+    run("info gap.csv --column donor=ignore")
 
 
 def test_columns_that_cannot_be_matched_by_name_get_a_note():

@@ -129,7 +129,8 @@ def test_a_pair_under_any_other_name_goes_by_its_values(names, are_places):
 def test_no_other_place_becomes_a_feature():
     names = ["x", "y", "x_centroid", "y_centroid", "z_centroid", "Centroid X px"]
     places = np.random.default_rng(1).uniform(0, 9999, (len(names), N_BAGS * SIZE))
-    path = saved(tiles().assign(**dict(zip(names, places, strict=True))))
+    frame = tiles().assign(slide=np.repeat(list("abcd"), N_BAGS), label=1)
+    path = saved(frame.assign(**dict(zip(names, places, strict=True))))
     for columns in ({"x": "x", "y": "y"}, None):
         assert list(read_file(path, columns=columns).bags.feature_names) == FEATURES
 

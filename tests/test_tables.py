@@ -137,7 +137,7 @@ def test_a_cell_that_is_no_number_is_located(read, cell):
         ("bag,label,f\na,Tumor,1\nb,tumor,2", "look like one label"),
         ("bag,site,f\na,Bern,1\nb,BERN,2", "look like one site"),
         ("bag,site,f\na,1,1\na,2,2", "has two sites"),
-        ("bag,site,f\na,Bern,1\nb,,2", "'b' (line 3) has no site"),
+        ("bag,patient,f\na,P1,1\nb,,2", "'b' (line 3) has no patient"),
         ("bag,f\na,5 mg\nb,7 mg", "has '5 mg' in column 'f'"),
         ('bag,f,note\na,1,"oops\nb,2,x\nc,3,y\n', "Line 2 has a quote that is not closed"),
         ("bag,class,target,f\na,0,1,1\nb,1,1,2", "could be the label"),
