@@ -1303,6 +1303,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                           'stablemil/data/files/sheets.py'),
                                              'stablemil.data.files.sheets._Files.one': ( 'data/files/sheets.html#_files.one',
                                                                                          'stablemil/data/files/sheets.py'),
+                                             'stablemil.data.files.sheets._are_splits': ( 'data/files/sheets.html#_are_splits',
+                                                                                          'stablemil/data/files/sheets.py'),
                                              'stablemil.data.files.sheets._bare': ( 'data/files/sheets.html#_bare',
                                                                                     'stablemil/data/files/sheets.py'),
                                              'stablemil.data.files.sheets._beside': ( 'data/files/sheets.html#_beside',

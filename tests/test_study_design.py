@@ -245,3 +245,19 @@ def test_a_bag_without_a_site_leaves_the_others_theirs():
     assert read_bags(path)[0].sites[:2].tolist() == [None, "north"]
     assert "unknown: 1" in run("info", path)
     assert "Leaving one site out" in run("evaluate", path, "-m", "MeanLogistic")
+
+
+def test_a_class_folder_called_test_keeps_nothing_back():
+    slides([f"all/{('control', 'test')[label]}" for label in Y])
+    bags, y = read_bags("all", label_column="folder")
+    assert (bags.is_test, set(y)) == (None, {"control", "test"})
+
+
+def test_maps_from_a_model_of_pooled_patients_need_single_slides():
+    path = table(label=Y, patient=[f"P{n % 12}" for n in range(N)])
+    pd.read_csv(path).assign(x=256 * np.arange(5 * N), y=0).to_csv(path, index=False)
+    run("fit", path, *FIT, "--pool-patients")
+    command = ["explain", "model", path, "--geojson", "maps"]
+    assert "pass --assume-alike" in run(*command, status=1)
+    run(*command, "--assume-alike")
+    assert len(list(Path("maps").glob("*.geojson"))) == N

@@ -421,6 +421,13 @@ def destinations(
 
 # %% ../../nbs/cli/04_fitting.ipynb #ce81822c
 def _check_geojson(folder: Path, bags: Any) -> None:
+    from stablemil.data.bags import READ_WITH
+
+    if (bags.recipe or {}).get(READ_WITH, {}).get("pool_patients"):
+        raise ValueError(
+            "GeoJSON needs single slides, but these are pooled by patient. To score each slide "
+            "alone, pass --assume-alike, and not --pool-patients."
+        )
     ids = set(map(str, bags.ids.tolist()))
     for path in sorted(folder.expanduser().glob("*.geojson")):
         if unquote(path.stem) in ids:

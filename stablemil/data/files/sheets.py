@@ -596,10 +596,14 @@ def _levels(listing: Listing) -> list[tuple[str, ...]]:
     return [names for names in zip(*homes, strict=False) if 1 < len(set(names)) < len(names)]
 
 
+def _are_splits(folders: tuple[str, ...]) -> bool:
+    return sum(map(is_split_word, set(folders))) > 1  # beside `control`, a lone `test` is a class
+
+
 def _folder_columns(listing: Listing, request: Request) -> None:
     """Folders act as two columns: a split, and an unused one that may be the patient."""
     for names in _levels(listing):
-        name = "split" if any(map(is_split_word, names)) else "subfolder"
+        name = "split" if _are_splits(names) else "subfolder"
         request.found.add(name)
         role = request.roles.get(name, name if name == "split" else UNUSED + name)
         if role != "ignore" and (role.startswith(UNUSED) or role not in listing.per_bag):
@@ -607,7 +611,7 @@ def _folder_columns(listing: Listing, request: Request) -> None:
 
 
 def _label_by_folder(listing: Listing, request: Request) -> None:
-    levels = [names for names in _levels(listing) if not any(map(is_split_word, names))]
+    levels = [names for names in _levels(listing) if not _are_splits(names)]
     if len(levels) != 1:
         return
     labels = as_labels(objects(levels[0]))
