@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn.metrics import average_precision_score, roc_auc_score
 
-from stablemil import Bags, PositiveClassWarning, StableMIL, WeakSignalWarning, instance_effects
+from stablemil import Bags, StableMIL, WeakSignalWarning, instance_effects
 from stablemil.stable.crossfit import deal
 
 WIDTH = 10
@@ -160,20 +160,6 @@ def test_sparse_text_of_unit_length():
         return [sparse.csr_array(b / np.linalg.norm(b, axis=1, keepdims=True)) for b in x], y
 
     assert quick().fit(*posts(0)).score(*posts(1)) > 0.9
-
-
-@pytest.mark.parametrize("names", [("wild type", "mutated"), ("normal", "tumour")])
-@pytest.mark.parametrize(
-    "counts", [one, with_background(0.9, cause=1)], ids=["plain", "background"]
-)
-def test_the_class_with_the_cause_is_found_from_the_bags(names, counts):
-    x, y, _ = draw(counts, 20, 0)
-    labels = np.array(names)[y]
-    with pytest.warns(PositiveClassWarning, match=f"Assuming that '{names[1]}' bags hold the"):
-        model = quick().fit(x, labels)
-    assert (model.neg_label_, model.pos_label_) == names
-    told = quick(pos_label=names[1]).fit(x, labels)
-    assert_array_equal(model.decision_function(x), told.decision_function(x))
 
 
 def look_alikes():

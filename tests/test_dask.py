@@ -214,10 +214,10 @@ def test_an_audit(on_cluster, tmp_path):
     x = np.random.default_rng(0).normal(size=(80, 10, 4))
     x[:, 0, 0] += 7 * y
     x[y == (np.arange(80) < 68), 1, 1] += 7
-    given = Marked(), x, y, np.arange(80) // 40
-    serial = audit_model(*given)
+    sites = np.arange(80) // 40
+    serial = audit_model(Marked(), x, y, sites=sites)
     with on_cluster():
-        shared = audit_model(*given)
+        shared = audit_model(Marked(), x, y, sites=sites)
     assert len(list(tmp_path.glob("asked by *"))) > 1 and len(shared.shortcuts) == 1
     assert shared.forecast_interval == serial.forecast_interval
     for name in ("concepts", "instances", "sites"):
