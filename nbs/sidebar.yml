@@ -116,7 +116,6 @@ website:
               - data/10_image_bags.ipynb
               - data/11_colon.ipynb
               - data/13_cohorts.ipynb
-              - data/14_origin.ipynb
               - images/01_reading.ipynb
               - images/03_tiling.ipynb
               - images/04_encoders.ipynb
@@ -141,7 +140,6 @@ website:
               - core/00_validation.ipynb
               - core/01_streaming.ipynb
               - core/02_labels.ipynb
-              - core/17_copies.ipynb
               - core/18_study.ipynb
               - core/19_cautions.ipynb
               - core/16_ranges.ipynb
@@ -163,7 +161,6 @@ website:
               - data/files/09_roles.ipynb
               - data/files/11_sheets.ipynb
               - data/files/12_patients.ipynb
-              - data/files/13_study.ipynb
               - data/files/15_matlab.ipynb
               - data/files/18_reading.ipynb
               - data/files/19_exporting.ipynb

@@ -47,7 +47,7 @@ def tubes():
     x[1::2, 0, 2] = 3000
     for number, values in enumerate(x):
         write_fcs(f"tubes/{number:03}.fcs", values)
-    sheet = {"file": [f"{n:03}.fcs" for n in range(12)], "relapse": np.arange(12) % 2}
+    sheet = {"file": [f"{n:03}.fcs" for n in range(12)], "cancer": np.arange(12) % 2}
     pd.DataFrame(sheet | {"batch": np.arange(12) // 6})[::-1].to_csv("sheet.csv", index=False)
     return x
 
@@ -375,4 +375,4 @@ def test_the_real_files(real_data):
 def test_a_split_is_not_the_label(tubes):
     sheet = pd.read_csv("sheet.csv").assign(dataset=["train", "test"] * 6)
     assert read_bags("tubes", labels=sheet)[1].tolist() == [1, 0] * 6
-    assert read_bags("tubes", labels=sheet.drop(columns="relapse"))[1] is None
+    assert read_bags("tubes", labels=sheet.drop(columns="cancer"))[1] is None

@@ -90,6 +90,11 @@ def test_without_a_header_such_a_number_is_kept_aloud():
     assert any("same throughout each bag" in note for note in reading.skipped)
 
 
+def test_however_many_such_numbers_there_are():
+    facts = {f"fact{n}": n + np.arange(N_BAGS) / 7 for n in range(25)}
+    assert list(read_file(saved(tiles(**facts))).bags.feature_names) == FEATURES
+
+
 def test_bags_of_one_instance_keep_their_features():
     reading = read_file(saved(tiles()[::SIZE]))
     assert (list(reading.bags.feature_names), reading.skipped) == (FEATURES, [])
@@ -103,6 +108,9 @@ def test_bags_of_one_instance_keep_their_features():
         ("x_centroid", "y_centroid"),
         ("AreaShape_Center_X", "AreaShape_Center_Y"),
         ("Centroid X px", "Centroid Y px"),
+        ("cx", "cy"),
+        ("XM", "YM"),
+        ("x_start", "y_start"),
         ("CenterX_global_px", "CenterY_global_px"),
     ],
 )

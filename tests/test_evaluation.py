@@ -1,5 +1,6 @@
 import io
 import tarfile
+from functools import partial
 from typing import ClassVar
 
 import matplotlib.pyplot as plt
@@ -95,6 +96,9 @@ WRAPPERS = {
 }
 
 
+score_all = partial(evaluate_fitted, keep_seen=True)
+
+
 @pytest.fixture(autouse=True)
 def clean_slate():
     Spy.fits.clear()
@@ -105,7 +109,7 @@ def clean_slate():
 def test_metrics_match_a_count_by_hand():
     bags = [[[value, 0]] for value in (3, 1, -1, 2, -2)]
     y, causes = [1, 1, 1, 0, 0], [[1], [1], [1], [0], [0]]
-    assert evaluate_fitted(Spy().fit(BAGS, Y), bags, y, causes) == pytest.approx(
+    assert score_all(Spy().fit(BAGS, Y), bags, y, causes) == pytest.approx(
         {
             "accuracy": 3 / 5,
             "balanced_accuracy": (2 / 3 + 1 / 2) / 2,
@@ -122,24 +126,24 @@ def test_metrics_follow_the_positive_class_through_wrappers(wrapper, names):
     y = np.array(names)[Y]
     model = WRAPPERS[wrapper](Spy(pos_label=names[1])).fit(BAGS, y)
     for labels in (CAUSES, [np.array(names)[causes.astype(int)] for causes in CAUSES]):
-        assert list(evaluate_fitted(model, BAGS, y, labels).values()) == [1] * 5
+        assert list(score_all(model, BAGS, y, labels).values()) == [1] * 5
 
 
 def test_instance_scores_come_from_transformed_bags():
     model = make_pipeline(scaled(-1), Spy()).fit(BAGS, Y)
-    assert evaluate_fitted(model, BAGS, Y, CAUSES)["instance_auc"] == 0
+    assert score_all(model, BAGS, Y, CAUSES)["instance_auc"] == 0
 
 
 def test_models_without_instance_scores_or_decision_values():
     pool = FunctionTransformer(lambda bags: np.array([bag.max(axis=0)[:1] for bag in bags]))
     for model in (make_pipeline(pool, SVC()), CalibratedClassifierCV(Spy(), cv=2)):
-        metrics = evaluate_fitted(model.fit(BAGS, Y), BAGS, Y, CAUSES)
+        metrics = score_all(model.fit(BAGS, Y), BAGS, Y, CAUSES)
         assert metrics == {"accuracy": 1, "balanced_accuracy": 1, "auc": 1}
 
 
-@pytest.mark.filterwarnings("error", "ignore:.*may leak the label")  # these bags do
+@pytest.mark.filterwarnings("error", "ignore:.*leaks? the label")  # these bags do
 def test_undefined_metrics_are_nan():
-    metrics = evaluate_fitted(Spy().fit(BAGS, Y), BAGS[:2], Y[:2], CAUSES[:2])
+    metrics = score_all(Spy().fit(BAGS, Y), BAGS[:2], Y[:2], CAUSES[:2])
     assert metrics.pop("accuracy") == 1
     assert len(metrics) == 4 and np.isnan(list(metrics.values())).all()
 
@@ -157,7 +161,7 @@ def test_undefined_metrics_are_nan():
 )
 def test_bad_instance_labels_are_refused(model, labels, message):
     with pytest.raises(ValueError, match=message):
-        evaluate_fitted(model.fit(BAGS, Y), BAGS, Y, labels)
+        score_all(model.fit(BAGS, Y), BAGS, Y, labels)
 
 
 @pytest.mark.parametrize("groups", [None, PATIENTS])
@@ -234,7 +238,7 @@ def test_a_subclass_that_calls_bags_in_its_own_way_is_asked():
         def predict(self, bags):
             return 1 - super().predict(bags)
 
-    metrics = evaluate_fitted(Contrary().fit(BAGS, Y), BAGS, Y)
+    metrics = score_all(Contrary().fit(BAGS, Y), BAGS, Y)
     assert metrics == {"accuracy": 0, "balanced_accuracy": 0, "auc": 1}
 
 

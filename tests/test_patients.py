@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
-from stablemil import read_bags
+from stablemil import Bags, read_bags
 from stablemil.baselines import MeanLogistic
 from stablemil.cli import app
 from stablemil.data.files import SkippedWarning, read_file
@@ -226,3 +226,46 @@ def test_two_spellings_are_one_patient(other):
     with pytest.warns(SkippedWarning, match="Two spellings"):
         bags, _ = read_bags(tiles(named("s{n}", patients), patients % 2, patient=spelled))
     assert list(bags.patients) == [f"P{p}" for p in patients]
+
+
+def built(ids, looks):
+    rng = np.random.default_rng(0)
+    means = 2 * rng.normal(size=(len(ids), WIDTH))[looks]
+    return Bags([rng.normal(mean, 1, (SIZE, WIDTH)) for mean in means], ids)
+
+
+@pytest.mark.parametrize("scheme", [*SCHEMES[:2], "HE{s}_P{p}", "slide{n}_patient{p}"])
+def test_the_names_of_bags_built_by_hand_give_the_patients_too(scheme):
+    patients = np.arange(60) // 3
+    bags = built(named(scheme, patients), patients)
+
+    def folds():
+        found = cross_val_explain(MeanLogistic(), bags, patients % 2)
+        return found.predictions.groupby(patients)["fold"].nunique().max()
+
+    with pytest.warns(UserWarning, match="60 bags of 20 patients.*bags.patients = bags.ids"):
+        assert folds() == 1
+    with pytest.warns(UserWarning, match="60 bags of 20 patients"):
+        MeanLogistic().fit(bags, patients % 2)
+    bags.patients = bags.ids
+    assert folds() > 1
+
+
+def test_two_spellings_in_groups_are_one_patient():
+    patients = np.arange(40) // 2
+    groups = [f"{'Pp'[n % 2]}{p}" for n, p in enumerate(patients)]
+    with pytest.warns(UserWarning, match="Two spellings"):
+        bags = built(range(40), patients)
+        found = cross_val_explain(MeanLogistic(), bags, patients % 2, groups=groups)
+    assert found.predictions.groupby(patients)["fold"].nunique().max() == 1
+
+
+@pytest.mark.parametrize("n_cases", [20, 60, 150])
+@pytest.mark.parametrize("end", ["", "-01Z-00-DX1"])
+@pytest.mark.parametrize("is_numeric", [False, True])
+def test_the_site_code_of_a_case_is_no_patient(n_cases, end, is_numeric):
+    rng = np.random.default_rng(n_cases)
+    codes = [a + b for a in "0123456789ABCE"[: 10 if is_numeric else None] for b in "0123456789"]
+    codes, sites = rng.choice(codes, 30, replace=False), rng.integers(30, size=n_cases)
+    ids = [f"TCGA-{codes[site]}-{4000 + 37 * n}{end}" for n, site in enumerate(sites)]
+    assert read_file(tiles(ids, sites % 2, sites)).bags.patients is None

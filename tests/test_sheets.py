@@ -154,7 +154,9 @@ def test_labels_reach_each_slide_of_a_patient(put, sheets):
     put("long.csv", "bag,size\nP1-a,1\nP1-b,2\nP10.c,3\n")
     labels = [put(f"{number}.csv", text.replace(".svs", "")) for number, text in enumerate(sheets)]
     for source in ("f", "long.csv"):
-        reading = read_file(source, labels=labels)
+        reading = read_file(
+            source, labels=labels, label_column="msi" if "msi" in str(sheets) else None
+        )
         found = sorted(zip(reading.bags.ids, reading.bags.patients, reading.y, strict=True))
         assert found == [("P1-a", "P1", "yes"), ("P1-b", "P1", "yes"), ("P10.c", "P10", "no")]
 

@@ -223,7 +223,7 @@ def test_scoring_each_image_once_changes_no_figure(name):
     logits = sample.bags.split(image_studies._logits(model, sample.bags))
     tops = [bag.max() for bag in logits]
     assert tops == pytest.approx(model.decision_function(sample.bags), abs=1e-4)
-    direct = evaluate_fitted(model, sample.bags, sample.y, sample.instance_labels)
+    direct = evaluate_fitted(model, sample.bags, sample.y, sample.instance_labels, keep_seen=True)
     quick = image_studies._score(name, model, sample.bags)
     for metric in ("instance_ap", "accuracy"):
         assert quick[metric] == pytest.approx(direct[metric], abs=0.005)

@@ -16,9 +16,11 @@ from sklearn.preprocessing import StandardScaler
 
 from stablemil import Bags, InstanceTransformer, LeakWarning, StableMIL, instance_effects, load
 from stablemil.baselines import MIKI, MILES, MeanLogistic, MiSVM
-from stablemil.core.copies import find_copies
+from stablemil.core.cautions import without_leaks
 from stablemil.core.labels import causal_classes, positive_class
+from stablemil.core.study import find_copies
 from stablemil.data import SlideBags
+from stablemil.data.slides import pool_patients
 from stablemil.deep import CausalMIL, MiNet
 from stablemil.deep.max_pooling import SupervisedNet
 from stablemil.evaluation import (
@@ -26,6 +28,7 @@ from stablemil.evaluation import (
     cross_val_explain,
     cross_validate_bags,
     diagnose,
+    evaluate_fitted,
     fit_for_sensitivity,
     leave_one_site_out,
 )
@@ -352,3 +355,32 @@ def test_one_wild_value_does_not_mute_its_feature(make):
     x = witnesses()
     x[2, 5, 0] = -9999
     assert make().fit(x, Y).score(witnesses(seed=1), Y) > 0.9
+
+
+@pytest.mark.parametrize("steps", [[], [InstanceTransformer(StandardScaler())]])
+def test_training_bags_are_not_scored_unasked(steps):
+    x, new = witnesses(), witnesses(seed=1) / 4
+    model = make_pipeline(*steps, MeanLogistic()).fit(x, Y)
+    with pytest.warns(UserWarning, match="trained on 40 of these 80"):
+        mixed = evaluate_fitted(model, np.r_[x, new], np.r_[Y, Y])
+    assert mixed == evaluate_fitted(model, new, Y)
+    with pytest.raises(ValueError, match="keep_seen=True"):
+        evaluate_fitted(model, x, Y)
+    assert evaluate_fitted(model, x, Y, keep_seen=True)["accuracy"] == model.score(x, Y)
+
+
+@pytest.mark.parametrize("is_pooled", [False, True])
+def test_slides_stay_on_disk_without_their_leak(tmp_path, is_pooled):
+    x = witnesses()
+    x[..., 1] = Y[:, None]
+    paths = [tmp_path / f"{n}.npy" for n in range(len(x))]
+    for path, slide in zip(paths, x, strict=True):
+        np.save(path, slide)
+    slides = SlideBags(paths, patients=range(len(x)))
+    slides = pool_patients(slides)[0] if is_pooled else slides
+    fewer, clean = without_leaks(slides, Y)[0], np.delete(x, 1, axis=2)
+    assert not fewer.in_memory
+    assert_array_equal(list(fewer[3:6]), clean[3:6])
+    assert_array_equal([chunk for _, chunk in fewer.chunks()], clean)
+    found = MeanLogistic().fit(slides, Y).decision_function(slides)
+    assert_allclose(found, MeanLogistic().fit(clean, Y).decision_function(clean), atol=1e-6)

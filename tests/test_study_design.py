@@ -137,11 +137,33 @@ def test_that_column_does_not_replace_the_labels_of_a_table():
     assert read_file(table(label=Y), labels=sheet(smoker=1 - Y)).y.tolist() == Y.tolist()
 
 
-@pytest.mark.parametrize("classes", [[0, 1], ["normal", "tumour"], ["nonMSIH", "MSIH"]])
-def test_that_column_is_the_label_if_it_answers_yes_or_no(classes):
-    reading = read_file(slides(), labels=sheet(other=np.array(classes)[Y]))
+@pytest.mark.parametrize(("name", "classes"), [("cancer", [0, 1]), ("other", ["normal", "tumour"])])
+def test_that_column_is_the_label_if_it_sets_disease_against_health(name, classes):
+    reading = read_file(slides(), labels=sheet(**{name: np.array(classes)[Y]}))
     assert reading.y.tolist() == classes * 12
-    assert "label_column='other'" in reading.skipped[0]
+    assert f"label_column={name!r}" in reading.skipped[0]
+
+
+@pytest.mark.parametrize("name", ["smoker", "is_male"])
+@pytest.mark.parametrize("answers", [[0, 1], ["no", "yes"], ["nonsmoker", "smoker"]])
+def test_any_other_yes_or_no_is_no_label_until_it_is_named(name, answers):
+    source, labels = slides(), sheet(**{name: np.array(answers)[Y]})
+    assert read_file(source, labels=labels).y is None
+    assert read_file(source, labels=labels, label_column=name).y.tolist() == answers * 12
+
+
+@pytest.mark.parametrize(
+    ("name", "words", "n_test"),
+    [
+        *(("subset", ["train", word], 8) for word in ("external", "unseen", "test_ood", "eval")),
+        *(("subset", ["train", word], 0) for word in ("val", "tuning", "train2")),
+        ("is_holdout", [0, 1], 8),
+        ("is_test", ["no", "yes"], 8),
+    ],
+)
+def test_other_words_for_a_test_bag(name, words, n_test):
+    is_test = read_file(table(label=Y, **{name: np.repeat(words, [16, 8])})).bags.is_test
+    assert (0 if is_test is None else is_test[16:].sum() - is_test[:16].sum()) == n_test
 
 
 def test_folders_of_hospitals_are_no_labels():
@@ -261,3 +283,8 @@ def test_maps_from_a_model_of_pooled_patients_need_single_slides():
     assert "pass --assume-alike" in run(*command, status=1)
     run(*command, "--assume-alike")
     assert len(list(Path("maps").glob("*.geojson"))) == N
+
+
+def test_the_only_other_column_is_the_label_if_it_is_named_after_its_class():
+    labels = np.array(["nonMSIH", "MSIH"])[Y]
+    assert read_file(slides(), labels=sheet(isMSIH=labels)).y.tolist() == labels.tolist()

@@ -361,7 +361,7 @@ SHEET = pd.DataFrame({"bag": IDS, "label": Y})[::-1]
     [
         SHEET.to_csv(index=False),
         SHEET.to_csv(index=False, header=False),
-        SHEET.to_csv(sep=";", header=["Molecule", "smells"]).encode("utf-16"),
+        SHEET.to_csv(sep=";", header=["Molecule", "Activity"]).encode("utf-16"),
         pd.concat([SHEET, SHEET]).assign(fold_0="train").to_csv(index=False),
         saved("to_excel", SHEET),
         saved("to_parquet", SHEET),

@@ -91,7 +91,8 @@ def _protocols(asked: Protocol, bags: Any, y: Any, folds: int) -> dict[Protocol,
         if problem:
             say(f"Warning: No site is left out: {problem}.")
     chosen = {}
-    grouped = "" if bags.patients is None else ", grouped by patient"
+    is_shared = bags.patients is not None and len(set(bags.patients.tolist())) < len(bags)
+    grouped = ", grouped by patient" if is_shared else ""
     if asked != Protocol.sites:
         rarest, n = min(Counter(y.tolist()).items(), key=lambda pair: pair[1])
         if n < folds:

@@ -167,7 +167,7 @@ def read_quietly(file: Path, options: dict[str, Any]) -> tuple[Any, list[str]]:
 
 def pooled(reading: Any, flags: Flags, recipe: dict[str, Any] | None = None) -> Any:
     """The reading with one bag for each patient, if the flags or a model's `recipe` say so."""
-    from stablemil.data.origin import needs_pooling
+    from stablemil.data.files.recipes import needs_pooling
     from stablemil.data.slides import pool_patients
 
     if not (flags.pool_patients or needs_pooling(reading.bags, recipe)):

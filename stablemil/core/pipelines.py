@@ -33,10 +33,10 @@ from stablemil.core.validation import (
 )
 from ..data.bags import READ_WITH, Array, Bags, align_columns, as_list, is_plain_text
 from ..data.files.reading import read_bags
+from ..data.files.recipes import pooled_as
 from ..data.files.request import NoColumnError
 from ..data.files.sentences import TFIDF
 from ..data.files.single_cells import fcs_files, is_anndata
-from ..data.origin import pooled_as
 
 # %% ../../nbs/core/15_pipelines.ipynb #d34f7211
 def is_search(model: Any) -> bool:

@@ -22,7 +22,6 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from .ranges import OutlierWarning, describe_unfamiliar, unfamiliar
-from .streaming import gather
 from stablemil.data.bags import (
     Array,
     Bags,
@@ -32,7 +31,7 @@ from stablemil.data.bags import (
     describe,
     is_plain_text,
 )
-from ..data.origin import check_recipe
+from ..data.files.recipes import check_recipe
 
 # %% ../../nbs/core/00_validation.ipynb #5e879044
 class PositiveClassWarning(UserWarning):
@@ -135,22 +134,14 @@ def _with_columns(bags: BagsLike, wanted: Array, left_out: Iterable[Any]) -> Bag
     if bags.feature_names is None:
         return bags
     places = match_columns(bags.feature_names, wanted, left_out)
-    return bags if places is None else _only(bags, places, wanted)
-
-
-def _only(bags: Bags, places: Any, names: Any) -> Bags:
-    advice = "Save the features with only the columns that are needed."
-    table = bags.matrix if bags.in_memory else gather(bags, np.arange(bags.n_instances), advice)
-    fewer = bags.with_instances(table[:, places], names)
-    fewer.recipe = bags.recipe
-    return fewer
+    return bags if places is None else bags._with_columns(places, wanted)
 
 
 def without_columns(bags: Bags, columns: Iterable[int], names: Any = None) -> Bags:
-    """The bags in memory, less these features. The others get `names`, or keep their own."""
+    """The bags less these features. The others get `names`, or keep their own."""
     places = np.delete(np.arange(bags.n_features), list(columns)).tolist()
     own = bags.feature_names or range(bags.n_features)
-    return _only(bags, places, [own[place] for place in places] if names is None else names)
+    return bags._with_columns(places, [own[place] for place in places] if names is None else names)
 
 
 def check_origin(bags: Any, fitted: Any) -> None:

@@ -326,6 +326,12 @@ class Bags:
         details = self._details() | Details(feature_names=feature_names, recipe=None)
         return Bags.from_sizes(instances, self.sizes, self.ids, **details)
 
+    def _with_columns(self, places: list[int], names: Any) -> "Bags":
+        """The same bags and recipe, with only the features at these `places`."""
+        fewer = self.with_instances(self.matrix[:, places], names)
+        fewer.recipe = self.recipe
+        return fewer
+
     @overload
     def __getitem__(self, key: int | np.integer[Any]) -> Array: ...
     @overload

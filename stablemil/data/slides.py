@@ -110,12 +110,12 @@ def _by_slide(rows: Array, offsets: Array) -> list[tuple[int, slice]]:
     return [(int(owners[run.start]), run) for run in _runs(owners)]
 
 
-def _read_rows(slide: Slide, rows: Array, name: Any, out: Array) -> None:
+def _read_rows(slide: Slide, rows: Array, name: Any, columns: Any, out: Array) -> None:
     """Fill `out` with the sorted `rows` of one slide, holding only a block at a time."""
     parts = _runs(rows // max(1, 2**21 // slide.shape[1]))
     blocks = read_pieces(slide, [rows[part] for part in parts], name)
     for part, block in zip(parts, blocks, strict=True):
-        out[part] = block
+        out[part] = block[:, columns]
 
 # %% ../../nbs/data/08_slides.ipynb #7fa12102
 def _all_coords(slides: list[Slide]) -> Array | None:
@@ -140,6 +140,7 @@ class SlideBags(Bags):
 
     _given_coords: Array | None = None
     _given_ids: Array | None = None
+    _columns: Array | slice = slice(None)  # of the files, which are the features
 
     def __init__(
         self,
@@ -200,7 +201,8 @@ class SlideBags(Bags):
         for slide, name in zip(self._slides, self.ids.tolist(), strict=True):
             cuts = [*range(0, slide.shape[0], step), slide.shape[0]]
             for block in read_pieces(slide, [slice(*ends) for ends in pairwise(cuts)], name):
-                yield slice(start, start + len(block)), block.astype(self._dtype, copy=False)
+                kept = np.ascontiguousarray(block[:, self._columns], self._dtype)
+                yield slice(start, start + len(block)), kept
                 start += len(block)
 
     def take(self, rows: ArrayLike | slice) -> Array:
@@ -210,8 +212,14 @@ class SlideBags(Bags):
         taken: Array = np.empty((len(wanted), self.n_features), self._dtype)
         for bag, run in _by_slide(wanted, self.offsets):
             local = wanted[run] - self.offsets[bag]
-            _read_rows(self._slides[bag], local, self.ids.item(bag), out=taken[run])
+            _read_rows(self._slides[bag], local, self.ids.item(bag), self._columns, out=taken[run])
         return taken if np.array_equal(wanted, asked) else taken[back.reshape(asked.shape)]
+
+    def _with_columns(self, places: list[int], names: Any) -> Self:
+        fewer = copy(self)
+        fewer._columns = np.arange(self._slides[0].shape[1])[self._columns][places]
+        fewer.instance_shape, fewer.feature_names = (len(places),), tuple(names)
+        return fewer
 
     def _subset(self, chosen: Array) -> Self:
         if not len(chosen):
@@ -252,6 +260,12 @@ class PooledSlides(Bags):
 
     def chunks(self, max_numbers: int = 2**22) -> Iterator[tuple[slice, Array]]:
         return self._slides.chunks(max_numbers)
+
+    def _with_columns(self, places: list[int], names: Any) -> Self:
+        fewer = copy(self)
+        fewer._slides = self._slides._with_columns(places, names)
+        fewer.instance_shape, fewer.feature_names = (len(places),), tuple(names)
+        return fewer
 
     def _subset(self, chosen: Array) -> "Bags":
         if not len(chosen):

@@ -584,7 +584,7 @@ def audit_model(
     """
     bags = check_bags(bags)
     labels = check_per_bag(y, bags, "label")
-    sites, groups = resolve_sites(bags, sites), resolve_groups(bags, groups)
+    sites, groups = resolve_sites(bags, sites), resolve_groups(bags, labels, groups)
     check_sites_differ_from_labels(sites, labels)
     patients = np.arange(len(bags)) if groups is None else groups
     own = None if kinds is None else _own_kinds(kinds, bags)

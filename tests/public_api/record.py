@@ -156,7 +156,7 @@ def tables():
         "StableMIL.explain, with ids and coordinates": model.explain(placed),
         "StableMIL.explain, with three classes": fitted(StableMIL, 3).explain(bags),
         "cross_validate_bags": folds,
-        "evaluate_fitted": evaluation.evaluate_fitted(model, bags, y, causes),
+        "evaluate_fitted": evaluation.evaluate_fitted(model, bags, y, causes, keep_seen=True),
         "leave_one_site_out": sites,
         "paired_tests": tests,
         "read_results": read_results(RESULTS),

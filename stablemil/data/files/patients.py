@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['FEWEST_PATIENTS', 'FEW_BAGS', 'SEVERAL_BAGS', 'LARGEST', 'MOST_PAIRS', 'PROBES', 'MOST_NUMBERS', 'LEAST_NEARER',
-           'Grouping', 'by_names', 'look_alike', 'by_column', 'respelled', 'find_patients']
+           'Grouping', 'by_names', 'look_alike', 'by_column', 'respelled', 'say_shared', 'in_names', 'find_patients']
 
 # %% ../../../nbs/data/files/12_patients.ipynb #e7d45d5b
 import re
@@ -111,6 +111,16 @@ def _says(starts: list[list[str]], depth: int, role: str) -> bool:
     return all(own and rank(own[0], role) is not None for own in words)
 
 
+def _are_short_codes(parts: list[str]) -> bool:
+    """Whether these are two characters each, and do not count up as `01`, `02` or `P1`, `P2` do."""
+    codes = set(parts)
+    if any(len(code) != 2 for code in codes):
+        return False
+    numbers = [int(number) for code in codes for number in re.findall(r"\d+$", code)]
+    is_one_series = len({code.rstrip("0123456789") for code in codes}) == 1
+    return not (is_one_series and numbers and max(numbers) - min(numbers) < 1.5 * len(codes))
+
+
 def _patient_depth(starts: list[list[str]], labels: Array, sites: Array | None) -> int | None:
     """How many parts name the patient, among names with equally many."""
     found: dict[int, bool] = {}
@@ -128,7 +138,7 @@ def _patient_depth(starts: list[list[str]], labels: Array, sites: Array | None) 
         largest = LARGEST[int(is_numbered) + is_pure + recurs]
         is_small, is_even = own.typical <= FEW_BAGS, own.sizes.max() <= 2 * own.sizes.mean()
         fits = own.typical <= largest and (own.typical < len(own.sizes) or largest == np.inf)
-        if fits and (recurs or is_small or is_even):
+        if fits and (recurs or ((is_small or is_even) and not _are_short_codes(parts))):
             found[depth] = recurs or (is_pure and is_small and is_even)
     # Small sites can pass too, but they vary in size, and a surer patient follows them.
     sure = [depth for depth, is_sure in found.items() if is_sure]
@@ -229,11 +239,28 @@ def respelled(names: Array) -> Array:
     return objects([first.setdefault(spelling(name), name) for name in names.tolist()])
 
 # %% ../../../nbs/data/files/12_patients.ipynb #bf04286c
-def _said(how: str, patients: Array, otherwise: str) -> str:
+def say_shared(how: str, patients: Array, otherwise: str) -> str:
+    """What is said of the patients that were found, with the advice that undoes it."""
     return (
         f"Bags that share {how} are taken for one patient, and stay in one fold: "
         f"{len(patients):,} bags of {len(set(patients)):,} patients. If they are not, {otherwise}."
     )
+
+
+def in_names(bags: Bags, labels: Array) -> tuple[Array, str] | None:
+    """The patients that the bags' names show, if any, and what they share, in words."""
+    ids = objects([str(name) for name in bags.ids.tolist()])
+    starts = by_names(ids, labels, bags.sites)
+    if (shared := pd.Index(respelled(starts)).duplicated() & (starts != ids)).any():
+        found, bag, side = starts, shared.argmax(), "start"
+    else:
+        found = objects([_PART.findall(own[-1] or "0")[-1] for own in _starts(ids.tolist())])
+        own = Grouping(_codes(found), labels)
+        is_few = own.is_many and 1 < own.typical <= SEVERAL_BAGS and len(set(ids)) > len(own.sizes)
+        if not (is_few and look_alike(bags, np.arange(len(bags)), own)):
+            return None
+        bag, side = own.mates[0][0], "end"
+    return found, f"the {side} of their names, as {quoted(found[bag])} in {quoted(ids[bag])},"
 
 
 def find_patients(
@@ -248,13 +275,13 @@ def find_patients(
     is_unknown = [str(own) for own in patients] == ids.tolist()
     if parts:
         patients = by_names(ids, labels, None, parts)
-    elif parts is None and is_unknown and not (is_given or are_patients):
-        starts = by_names(ids, labels, bags.sites)
-        if (shared := pd.Index(respelled(starts)).duplicated() & (starts != ids)).any():
-            patients, bag = starts, shared.argmax()
-            how = f"the start of their names, as {quoted(starts[bag])} in {quoted(ids[bag])},"
+    elif is_unknown and not is_given and (named := in_names(bags, labels)):
+        if parts is None and not are_patients:
+            patients, how = named
             advice = f"pass {option('patient_parts', 0)}, or the number of parts that do name one"
-            request.skip(_said(how, respelled(patients), advice))
+            request.skip(say_shared(how, respelled(patients), advice))
+        else:
+            patients = ids.copy()  # each its own, so that no fit looks at the names again
     if bags.patients is not None or patients is not ids or (are_patients and parts is None):
         joined = respelled(patients)
         if (odd := np.flatnonzero(joined != patients)).size:
@@ -264,5 +291,5 @@ def find_patients(
     if not (is_given or parts) and (found := by_column(unused, patients, bags, labels)):
         name, patients = found
         how = f"a value in column {quoted(name)}"
-        request.skip(_said(how, patients, f"pass {role_option('ignore', name)}"))
+        request.skip(say_shared(how, patients, f"pass {role_option('ignore', name)}"))
     return None if patients is ids else patients

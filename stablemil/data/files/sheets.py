@@ -138,18 +138,27 @@ def _in_block_of(label: frozenset[str], table: Table, ids: int) -> int:
     return max(corners, key=lambda p: table.codes(p).max(), default=ids)
 
 # %% ../../../nbs/data/files/11_sheets.ipynb #c42f6dab
-def _reads_as_labels(values: Array) -> bool:
+_CONDITIONS = {"tumor", "tumour", "cancer", "malignant", "disease", "active", "inactive"}
+_CONDITIONS |= {"normal", "control", "healthy", "benign"}
+
+
+def _reads_as_labels(name: str, values: Array) -> bool:
     words = {key(str(value)) for value in pd.unique(values) if value is not None}
     has_opposite = any(no + word in words for word in words for no in ("no", "non", "not"))
     is_plain = any(re.match(LABEL_WORDS, word) for word in words)
-    return bool(words) and (has_opposite or is_plain or words <= {"0", "1"})
+    answers = bool(words) and (has_opposite or is_plain or words <= {"0", "1"})
+    asked = set(words_of(name)) - {"is", "has"}
+    names_a_class = has_opposite and key(name) in {f"is{word}" for word in words}
+    return names_a_class or (
+        answers and bool(words & _CONDITIONS or asked <= _CONDITIONS | {"folder"})
+    )
 
 
 def _takes_for_label(name: str, what: str, values: Array, request: Request) -> bool:
     """Whether values that nothing names as the label are taken for it. Either way, it is said."""
     how = option("label_column", name)
     listed = some(value for value in pd.unique(values).tolist() if value is not None)
-    if not _reads_as_labels(values):
+    if not _reads_as_labels(name, values):
         request.skip(f"There are no labels, unless they are {what}: {listed}. If so, pass {how}.")
         return False
     say = request.notes.append if words_of(name)[:1] in (["is"], ["has"]) else request.skip
