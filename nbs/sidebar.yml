@@ -150,6 +150,7 @@ website:
               - core/12_values.ipynb
               - core/15_pipelines.ipynb
               - loading.ipynb
+              - converting.ipynb
           - section: The readers
             contents:
               - data/files/00_writing.ipynb

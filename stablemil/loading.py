@@ -11,6 +11,7 @@ import warnings
 from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import safetensors.numpy
@@ -18,16 +19,16 @@ import torch
 
 import stablemil
 from . import baselines, deep
+from .converting import EARLIER_RECORDS, Both, converted
 from .core.estimator import BagClassifier
 from .core.kernels import resolve_device
 from .core.pipelines import layers
 from .core.saving import ModelFileError, put_together, read_checked, read_header
 from .core.values import Trees, Unpacker
 from .stable.default import StableMIL
-from .stable.model import Model, Pooled, Rule
+from .stable.model import Controls, Equation, Fit
 from .stable.paper import PaperStableMIL
-from .stable.scanning import Detector, Summary
-from .stable.views import View
+from .stable.scorers import Kernel, Projection, Scorers
 
 # %% ../nbs/loading.ipynb #39cb3ee0
 _ESTIMATORS = (
@@ -36,8 +37,9 @@ _ESTIMATORS = (
     *(baselines.MILESPlus, baselines.MICS, baselines.MIKI),
     *(deep.CausalMIL, deep.MiNet, deep.AttentionMIL, deep.KernelAttentionMIL, deep.MIVAE),
 )
-_RECORDS = (Model, Rule, Detector, View, Summary, Pooled, Trees)
+_RECORDS = (Fit, Equation, Both, Controls, Scorers, Kernel, Projection, Trees)
 CLASSES: dict[str, Any] = {kind.__name__: kind for kind in (*_ESTIMATORS, *_RECORDS)}
+CLASSES |= dict.fromkeys(EARLIER_RECORDS, SimpleNamespace)
 
 # %% ../nbs/loading.ipynb #25f542d3
 def _is_absent(device: Any) -> bool:
@@ -85,7 +87,7 @@ class _ModelUnpacker(Unpacker):
             if len(state["classes_"]) > 2:
                 vars(model).update(state)
             else:
-                model._restore(state)
+                model._restore(converted(state) if kind is StableMIL else state)
         return model
 
     def _encoder(self, name: str) -> torch.nn.Module:

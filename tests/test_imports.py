@@ -16,7 +16,8 @@ BUILDS_ON = {
     "deep": {"data", "core"},
     "images": {"data", "core"},
     "stable": {"data", "core", "baselines"},
-    "loading": {"data", "core", "baselines", "deep", "stable"},
+    "converting": {"data", "stable"},
+    "loading": {"data", "core", "baselines", "deep", "stable", "converting"},
     "evaluation": {"data", "core", "images", "stable"},
     "experiments": {"data", "core", "baselines", "deep", "stable", "evaluation"},
     "cli": {"data", "core", "baselines", "deep", "images", "loading", "evaluation", "experiments"},
@@ -47,7 +48,7 @@ def imports(source, package):
 @pytest.fixture(scope="module")
 def used():
     found = {}
-    for path in {*ROOT.glob("stablemil/*/**/*.py"), ROOT / "stablemil/loading.py"}:
+    for path in {*ROOT.glob("stablemil/*/**/*.py"), *ROOT.glob("stablemil/[!_]*.py")}:
         parts = path.relative_to(ROOT).with_suffix("").parts
         names = imports(path.read_text(encoding="utf-8"), ".".join(parts[:-1]))
         found[".".join(parts).removesuffix(".__init__")] = set(names)

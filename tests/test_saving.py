@@ -32,7 +32,7 @@ from stablemil.baselines import MILES, MiFV
 from stablemil.core import saving
 from stablemil.core.estimator import BagClassifier
 from stablemil.core.values import Packer, Unpacker
-from stablemil.stable.settings import WEAK
+from stablemil.stable.likelihood import WEAK
 
 
 def all_estimators():

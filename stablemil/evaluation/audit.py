@@ -65,7 +65,7 @@ from stablemil.evaluation.interventions import (
 from .pictures import thumbnails
 from .significance import metrics_table
 from .template import page_template
-from ..stable.crossfit import auc
+from ..stable.likelihood import auc
 
 # %% ../../nbs/evaluation/25_audit.ipynb #c91a9c6e
 WITNESS, LOOK = "witness", "look of the bag"

@@ -4,12 +4,14 @@
 
 # %% auto #0
 __all__ = ['SAMPLE_NUMBERS', 'SAMPLE_ROWS', 'N_AXES', 'N_CLUSTERS', 'WHOLE_BAGS', 'CLEAR_LEAD', 'SOME_LEAD', 'DILUTED',
-           'N_NEIGHBOURS', 'N_ORDINARY', 'SEARCH', 'FEWEST_BAGS', 'FEWEST_EXCEPTIONS', 'RARE', 'Clusters',
-           'find_clusters', 'leads', 'join_clusters', 'shares_of', 'sample_of', 'find_kinds', 'Look', 'bag_offsets',
-           'find_look', 'site_looks', 'Witnesses', 'find_witnesses', 'holders_of', 'auc_interval', 'judge']
+           'N_NEIGHBOURS', 'N_ORDINARY', 'SEARCH', 'FEWEST_BAGS', 'FEWEST_EXCEPTIONS', 'REAL_WITNESS', 'RARE',
+           'Clusters', 'find_clusters', 'leads', 'join_clusters', 'shares_of', 'sample_of', 'find_kinds', 'Look',
+           'bag_offsets', 'find_look', 'site_looks', 'Witnesses', 'find_witnesses', 'holders_of', 'auc_interval',
+           'judge']
 
 # %% ../../nbs/evaluation/21_concepts.ipynb #ae1fd7f6
 import warnings
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -30,11 +32,10 @@ from ..core.streaming import dense, even_rows
 from ..data.bags import Array, Bags
 from .findings import already_said
 from .significance import FOLD_DEPENDENCE
-from ..stable.algorithm import learn
-from ..stable.crossfit import auc, make_cohort
-from ..stable.model import Model, unpooled
-from ..stable.scanning import held_out_scores
-from ..stable.settings import REAL_WITNESS, SMALLEST_CENTRED, WEAK, Settings
+from ..stable.algorithm import prepare, weigh, witnesses
+from ..stable.likelihood import WEAK, Classes, auc, trust
+from ..stable.scorers import Scorers, held_out_scores
+from ..stable.settings import FEWEST, Settings
 
 # %% ../../nbs/evaluation/21_concepts.ipynb #5473129e
 SAMPLE_NUMBERS, SAMPLE_ROWS = 2**24, 20_000
@@ -63,7 +64,7 @@ def _within_bags(z: Array, owners: Array) -> Array:
     total = z.T @ z / len(z) + 1e-9 * z.var() * np.eye(z.shape[1]) + 1e-30 * np.eye(z.shape[1])
     shares, directions = eigh(means.T @ means / len(z), total)
     dropped = directions[:, shares > WHOLE_BAGS][:, -3:]
-    if np.median(counts) < SMALLEST_CENTRED or dropped.shape[1] == z.shape[1]:
+    if np.median(counts) < FEWEST or dropped.shape[1] == z.shape[1]:
         return np.eye(z.shape[1])
     return np.eye(z.shape[1]) - dropped @ (total @ dropped).T
 
@@ -189,7 +190,7 @@ def site_looks(sample: Bags, sites: Array, positive: Array) -> Array:
     return means[is_used].groupby(sites[is_used]).mean().to_numpy()
 
 # %% ../../nbs/evaluation/21_concepts.ipynb #cfbe40b1
-SEARCH = Settings("few", n_starts=16, n_landmarks=300, max_instances=20_000)
+SEARCH = Settings("few", max_instances=20_000)
 FEWEST_BAGS = 10
 
 
@@ -199,11 +200,9 @@ class Witnesses:
     scores: Array | None  # per bag; None if nothing predicts the label
 
 
-def _are_witnesses(model: Model, bags: Bags, fold: Array) -> Array:
-    """The instances that score half as high as the top of a typical positive bag."""
-    rule = model.rule
-    scores = unpooled(rule, held_out_scores(rule.detectors, SEARCH.device, bags, fold))
-    return scores > (rule.intercepts[0] + model.cause_from) / 2
+def _are_witnesses(scorer: Scorers, bags: Bags, fold: Array) -> Array:
+    """The instances that score half as high as the top of a typical positive bag, which is 1."""
+    return held_out_scores([scorer], SEARCH.device, bags, fold)[:, 0] > 0.5
 
 
 def find_witnesses(
@@ -213,16 +212,20 @@ def find_witnesses(
     if min(positive.sum(), (~positive).sum()) < FEWEST_BAGS:
         raise ValueError(f"An audit needs at least {FEWEST_BAGS} bags of each class.")
     rng = np.random.RandomState(seed)
+    searched = copy(bags if among is None else among)
+    searched.patients, searched.sites = patients, None  # the search tells sites by their look
     with already_said(), own_precision():
-        cohort = make_cohort(bags if among is None else among, positive, rng, patients)
-        model = learn(cohort, SEARCH, rng)
-        if model.trust < WEAK:
+        study = prepare(searched, Classes(positive[:, None]), SEARCH, rng)
+        witness = witnesses(study, SEARCH, rng)[0][0][:1]
+        scores = weigh([witness], study.design, study)[-1]
+        if trust(scores, positive, study.design.patients) < WEAK:
             return Witnesses(np.zeros(bags.n_instances, dtype=bool), None)
-        found = map_bags(partial(_are_witnesses, model), bags, cohort.fold)
-    return Witnesses(np.concatenate(found), model.out_of_fold)
+        found = map_bags(partial(_are_witnesses, witness.scorers), bags, study.design.fold)
+    return Witnesses(np.concatenate(found), scores)
 
 # %% ../../nbs/evaluation/21_concepts.ipynb #bc300487
 FEWEST_EXCEPTIONS = 3
+REAL_WITNESS = 0.7  # the AUC among its holders from which the witnesses refute a kind
 RARE = 0.03  # of a class; no more exceptions than this are taken for wrong labels
 
 

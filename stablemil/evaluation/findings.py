@@ -32,7 +32,7 @@ from ..data.bags import Array, Bags
 from ..data.slide_files import Slide
 from ..data.slides import SlideBags
 from .heatmaps import Grid
-from ..stable.settings import WEAK
+from ..stable.likelihood import WEAK
 
 # %% ../../nbs/evaluation/08_findings.ipynb #47da913a
 @dataclass(frozen=True)
