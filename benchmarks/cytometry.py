@@ -15,7 +15,7 @@ import numpy as np
 from slides import apart, ours, peak_gigabytes, timed
 
 from stablemil import read_bags
-from stablemil.stable.crossfit import auc
+from stablemil.stable.likelihood import auc
 
 N_SAMPLES, N_MARKERS, N_TYPES, COFACTOR = 200, 40, 12, 5
 LABELS = np.arange(N_SAMPLES) % 2

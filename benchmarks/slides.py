@@ -30,6 +30,7 @@ from stablemil import StableMIL
 from stablemil.data import SlideBags
 from stablemil.data.bags import Array
 from stablemil.evaluation import cross_validate_bags
+from stablemil.stable.scorers import Kernel
 
 PATCHES, N_EPOCHS, PATIENCE = 4_000, 20, 3
 # name: slides, the agreement of site and label, and a draw
@@ -92,19 +93,22 @@ def show(name: str, seconds: float, model: Any, options: Namespace) -> float:
 
 def floor(model: StableMIL, bags: SlideBags, x: torch.Tensor) -> None:
     """Read each file as it is stored, and do each distinct product of the model on `x`."""
-    detectors = [detector.averaged() for detector in model.model_.rule.detectors]
-    axes = {d.view.axes.tobytes(): torch.tensor(d.view.axes).float() for d in detectors}
+    scorers = [each.averaged() for each in model.model_.equation.scorers]
+    keys = [each.projection.axes.tobytes() for each in scorers]
+    pairs = list(zip(keys, scorers, strict=True))
+    axes = {key: torch.tensor(each.projection.axes).float() for key, each in pairs}
     kernels = [
-        [torch.tensor(v).float() for v in (d.landmarks[:, :-1].T, d.alpha[..., 0])]
-        for d in detectors
+        (key, *(torch.tensor(v).float() for v in (each.view.landmarks[:, :-1].T, each.columns)))
+        for key, each in pairs
+        if isinstance(each.view, Kernel)
     ]
     for path in bags.paths:
         with h5py.File(path) as file:
             file["features"][:]
         for block in x.split(1024):
             z = {key: block @ matrix for key, matrix in axes.items()}
-            for detector, (centres, weights) in zip(detectors, kernels, strict=True):
-                z[detector.view.axes.tobytes()] @ centres @ weights
+            for key, centres, weights in kernels:
+                z[key] @ centres @ weights
 
 
 def fit_ours(options: Namespace) -> float:

@@ -21,7 +21,7 @@ TOLERANCE = 0.01
 ROWS = {
     "table1": ("low dimension", ["mi-SVM", "MILES", "miFV", "StableMIL"]),
     "figure2": ("low dimension", ["StableMIL (paper)", "ceiling"]),
-    "ablation": ("stronger cause", ["without matching"]),
+    "ablation": ("background", ["StableMIL"]),
     "table2": ("6 and 9", ["StableMIL"]),
     "table3": ("gra.os", ["miFV"]),
     "table4": ("musk1", ["miGraph", "MILES+", "MICS", "StableMIL"]),

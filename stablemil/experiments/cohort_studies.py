@@ -4,17 +4,20 @@
 
 # %% auto #0
 __all__ = ['CONTENDERS', 'N_FOLDS', 'SMOKE_COHORTS', 'SMOKE_BAGS', 'REAL_COHORTS', 'N_CAUSES', 'N_OTHERS', 'N_COMPONENTS',
-           'SVM_C', 'RULE_C', 'FLOOR', 'SOURCES', 'COHORT_SCENARIOS', 'PARTS', 'ABLATED_COHORTS', 'ABLATION',
-           'bag_metrics', 'cohort_fold', 'CohortStudy', 'ceiling_odds', 'scenario_task']
+           'SVM_C', 'RULE_C', 'FLOOR', 'SOURCES', 'COHORT_SCENARIOS', 'Choice', 'WHOLE', 'CHOICES', 'PARTS',
+           'ABLATED_FOLDS', 'ABLATION', 'bag_metrics', 'cohort_fold', 'CohortStudy', 'ceiling_odds', 'scenario_task',
+           'ablations']
 
 # %% ../../nbs/experiments/19_cohort_studies.ipynb #6a15c080
 import warnings
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.random import RandomState
 from scipy.special import logit
 from sklearn.decomposition import PCA
 from sklearn.linear_model import LogisticRegression
@@ -43,8 +46,13 @@ from stablemil.experiments.studies import (
     svm_margins,
     triples,
 )
-from ..stable.default import StableMIL
+from ..stable import algorithm
+from ..stable.amounts import amounts
+from ..stable.likelihood import Classes, Design
+from ..stable.model import Equation, margins
+from ..stable.sample import Proposal
 from ..stable.settings import Settings
+from ..stable.sites import find_suspect
 
 # %% ../../nbs/experiments/19_cohort_studies.ipynb #f8fcabfa
 CONTENDERS: dict[str, Callable[..., Any]] = {
@@ -107,11 +115,11 @@ def _cohort_trials(seed: int, small: bool) -> Iterator[Trial]:
 
 # %% ../../nbs/experiments/19_cohort_studies.ipynb #7e97948e
 class CohortStudy(Study):
-    """A study whose tasks are real cohorts."""
+    """A study with real cohorts among its tasks."""
 
     def load(self, profile: str) -> dict[str, str]:
-        absent = {}
-        for cohort in dict.fromkeys(trial.task for trial in self.trials(profile)):
+        absent = super().load(profile)
+        for cohort in dict.fromkeys(t.task for t in self.trials(profile) if t.task in COHORTS):
             try:
                 load_cohort(cohort)
             except (MissingDataError, ImportError) as error:
@@ -191,75 +199,79 @@ def _scenario_trials(seed: int, small: bool) -> Iterator[Trial]:
 COHORT_SCENARIOS = Study(_scenario_trials, {"cpu": 2, "full": 20}, SOURCES)
 
 # %% ../../nbs/experiments/19_cohort_studies.ipynb #f8c36cac
-PARTS = (
-    *("sphere", "centred view", "matching", "sharpening", "refutation"),
-    *("amounts", "kind", "both", "choice"),
-)
-
-
-class _Ablated(StableMIL):
-    def __init__(self, part: str, random_state: int | None = None) -> None:
-        super().__init__(random_state=random_state)
-        self.part = part
-
-    def _settings(self, bags: Bags) -> Settings:
-        causes = {"amounts": "few", "choice": "many"}.get(self.part, "auto")
-        return replace(super()._settings(bags), causes=causes, omitted=self.part)
-
-
-def _measure(part: str, data: Task | Fold, seed: int) -> dict[str, float]:
-    if isinstance(data, Task):
-        data = Fold(data.train.bags, data.train.y, data.test.bags, data.test.y)
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # of sites and weak fits
-        model = _Ablated(part, seed).fit(data.train_bags, data.train_y)
-        return bag_metrics(data.test_y, model.decision_function(data.test_bags))
+Choice = Callable[[list[Proposal], list[Proposal]], tuple[list[Proposal], list[Proposal]]]
+WHOLE = "whole"
+CHOICES: dict[str, Choice] = {  # from the single-instance scorers and the amounts, those that stay
+    "witness": lambda few, many: (few[1:], many),
+    "kinds": lambda few, many: (few[:1], many),
+    "linear view": lambda few, many: (few, many[1:]),
+    "kernel views": lambda few, many: (few, many[:1]),
+    "sharper poolings": lambda few, many: (few, [p[p.scorers.sharpness == 0] for p in many]),
+}
+PARTS = (*CHOICES, "background", "centred view", "site terms")
 
 # %% ../../nbs/experiments/19_cohort_studies.ipynb #a0625ba7
-def _stronger_cause(seed: int, small: bool) -> Task:
-    task = toy_task(10, seed, agreement=0.5, n_train=20 if small else 200)
-    for bag, is_cause in zip(task.test.bags, task.test.instance_labels, strict=True):
-        bag[is_cause, 0] *= 4
-    return task
+def _weigher(study: algorithm.Study, rng: RandomState) -> Callable[..., Equation]:
+    few, rest = algorithm.witnesses(study, Settings(), deepcopy(rng))
+    suspect = find_suspect(rest(), study.design)
+    learned: dict[int, list[Proposal]] = {}  # with the suspect as a site, and without
+
+    def weigh(choose: Choice = lambda few, many: (few, many), adjusts: bool = True) -> Equation:
+        def propose(design: Design) -> list[Proposal]:
+            if (key := design.backgrounds.size) not in learned:
+                learned[key] = amounts(study.work, study.bases, design)
+            return algorithm.simplest(*choose(few, learned[key]), design)
+
+        proposals, design, _ = algorithm.adjust(propose, suspect if adjusts else None, study.design)
+        return algorithm.weigh(proposals, design, study)[0]
+
+    return weigh
+
+
+def ablations(bags: Bags, y: Array, seed: int) -> dict[str, Equation]:
+    """The equation of the whole method, and one without each part, all on the same folds."""
+    rng = RandomState(seed)
+    study = algorithm.prepare(bags, Classes(y[:, None] == 1), Settings(), rng)
+    weigh = _weigher(study, rng)
+    unsited = replace(study.design, sites=study.design.sites[:, :0])
+    return {
+        WHOLE: weigh(),
+        **{part: weigh(choose) for part, choose in CHOICES.items()},
+        "background": weigh(adjusts=False),
+        "centred view": _weigher(replace(study, bases=study.bases[:1]), rng)(),
+        "site terms": _weigher(replace(study, design=unsited), rng)(),
+    }
 
 # %% ../../nbs/experiments/19_cohort_studies.ipynb #b312e752
-ABLATED_COHORTS = ("ecg", "birds")
-_SHIFTS = (
-    ("digits-pixels", "cause mix"),
-    ("digits-pixels", "background"),
-    ("newsgroups", "large background"),
-)
-_SCENARIOS = ("frequency", "both", "wrong-labels", "new-site")
-_METHODS = [
-    Method(DEFAULT, partial(_measure, "")),
-    *(Method(f"without {part}", partial(_measure, part)) for part in PARTS),
-]
+ABLATED_FOLDS = 2
+_SCENARIOS = ("lesion", "both", "batches")
 
 
-def _rows(seed: int, small: bool) -> Iterator[tuple[str, str, int, Any]]:
-    yield "toy", "stronger cause", 0, partial(_stronger_cause, seed, small)
-    for case in range(0 if small else 2):
-        for name in ABLATED_COHORTS:
-            yield "real", name, case, partial(cohort_fold, name, case, seed, small)
-        for source, shift in _SHIFTS:
-            yield source, shift, case, partial(robustness_task, source, shift, case, seed, small)
+def _measure_ablations(data: Task | Fold, seed: int) -> dict[str, float]:
+    if isinstance(data, Task):
+        data = Fold(data.train.bags, data.train.y, data.test.bags, data.test.y)
+    return {
+        part: roc_auc_score(data.test_y, margins(equation, data.test_bags, "cpu"))
+        for part, equation in ablations(data.train_bags, data.train_y, seed).items()
+    }
+
+
+def _ablated_tasks(seed: int, small: bool) -> Iterator[tuple[str, str, int, Any]]:
+    yield "toy", "background", 0, partial(toy_task, 10, seed, n_train=20 if small else 200)
     for name in _SCENARIOS[:1] if small else _SCENARIOS:
         yield "newsgroups", name, 0, partial(scenario_task, "newsgroups", name, seed, small)
+    if not small:
+        row = "digits-pixels", "background", 0
+        yield *row, partial(robustness_task, *row, seed, small)
+        for cohort in COHORTS:
+            for number in range(ABLATED_FOLDS):
+                yield "real", cohort, number, partial(cohort_fold, cohort, number, seed, small)
 
 
-def _trials(seed: int, small: bool) -> Iterator[Trial]:
-    for source, name, case, build in _rows(seed, small):
-        yield Trial(name, seed, build, _METHODS, {"source": source, "case": case})
+def _ablation_trials(seed: int, small: bool) -> Iterator[Trial]:
+    methods = [Method(DEFAULT, _measure_ablations)]
+    for source, name, case, build in _ablated_tasks(seed, small):
+        yield Trial(name, seed, build, methods, {"source": source, "case": case})
 
 
-class _AblationStudy(Study):
-    def load(self, profile: str) -> dict[str, str]:
-        try:
-            if profile != "smoke":
-                for name in ABLATED_COHORTS:
-                    load_cohort(name)
-        except ImportError as error:
-            raise MissingDataError(str(error)) from error
-        return super().load(profile)
-
-
-ABLATION = _AblationStudy(_trials, {"cpu": 1, "full": 20}, ("digits-pixels", "newsgroups"))
+ABLATION = CohortStudy(_ablation_trials, {"cpu": 1, "full": 20}, ("digits-pixels", "newsgroups"))

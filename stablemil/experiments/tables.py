@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 
 from ..data.cohorts import COHORTS
 from ..data.shifts import SCENARIOS
-from .cohort_studies import CONTENDERS, PARTS, SOURCES
+from .cohort_studies import CONTENDERS, PARTS, SOURCES, WHOLE
 from .robustness import ROWS
 from .studies import CEILING, DEFAULT, ESTIMATORS, PAPER, WITH_SITES
 
@@ -281,13 +281,14 @@ def plot_gaps(gap: pd.DataFrame) -> Figure:
 
 # %% ../../nbs/experiments/07_tables.ipynb #72f9fcbb
 def ablation_losses(runs: pd.DataFrame) -> pd.DataFrame:
-    """The points that the default method loses without each part, with a row per task."""
-    runs = runs.assign(result=runs.auc.where(runs.source == "real", runs.balanced_accuracy))
-    table = percent(runs, ROW, "result").T.sort_index(key=lambda names: names != "real")
-    losses = table.reindex(columns=[f"without {part}" for part in PARTS])
-    return losses.rsub(table[DEFAULT], axis=0).set_axis(list(PARTS), axis=1)
+    """The points of AUC that the default method loses without each part, with a row per task."""
+    losses = 100 * runs[list(PARTS)].rsub(runs[WHOLE], axis=0)
+    table = losses.groupby([runs.source, runs.task], sort=False).mean()
+    is_real = table.index.get_level_values("source") == "real"
+    mean = table[is_real].mean().to_frame(("real", "mean")).T.dropna()
+    return pd.concat([table[is_real], mean, table[~is_real]])
 
 
 def plot_losses(losses: pd.DataFrame) -> Figure:
     """A heat map of a table from `ablation_losses`."""
-    return _heat_map(losses, "Points lost without each part", 30)
+    return _heat_map(losses, "Points of AUC lost without each part", 10)
