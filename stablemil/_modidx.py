@@ -3180,6 +3180,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                    'stablemil.loading.load': ('loading.html#load', 'stablemil/loading.py')},
             'stablemil.stable.algorithm': { 'stablemil.stable.algorithm.Study': ( 'stable/algorithm.html#study',
                                                                                   'stablemil/stable/algorithm.py'),
+                                            'stablemil.stable.algorithm._best': ( 'stable/algorithm.html#_best',
+                                                                                  'stablemil/stable/algorithm.py'),
                                             'stablemil.stable.algorithm._with_weight': ( 'stable/algorithm.html#_with_weight',
                                                                                          'stablemil/stable/algorithm.py'),
                                             'stablemil.stable.algorithm.adjust': ( 'stable/algorithm.html#adjust',
