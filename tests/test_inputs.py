@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
+from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
@@ -25,10 +26,11 @@ from stablemil import (
     InstanceTransformer,
     LeakWarning,
     PositiveClassWarning,
+    StableMIL,
     instance_effects,
     load,
 )
-from stablemil.baselines import MIKI, MiSVM
+from stablemil.baselines import MIKI, MiSVM, SummaryForest
 from stablemil.core import streaming
 from stablemil.core.points import fit_scaling
 from stablemil.core.several_classes import find_causeless
@@ -117,6 +119,37 @@ def test_a_named_class_is_predicted_when_no_model_fires(tmp_path):
         model.for_class("normal")
     model.save(tmp_path / "model")
     assert_array_equal(load(tmp_path / "model").predict_proba(new), model.predict_proba(new))
+
+
+@pytest.mark.filterwarnings("ignore::stablemil.CautionWarning")
+@pytest.mark.parametrize(
+    "method", [StableMIL(n_starts=3, n_landmarks=20), SummaryForest(n_trees=50)]
+)
+@pytest.mark.parametrize("counts", [(100, 100, 100), (60, 180, 60)])
+@pytest.mark.parametrize("pos_label", [[1, 2], [0, 1, 2]])
+def test_on_noise_each_class_is_as_likely_as_it_is_common(method, counts, pos_label):
+    y = np.repeat([0, 1, 2], counts)
+    x, new = np.random.default_rng(0).normal(size=(2, len(y), 4, 3))
+    model = clone(method).set_params(pos_label=pos_label, random_state=0).fit(x, y)
+    chances = model.predict_proba(new)
+    assert chances.mean(axis=0) == pytest.approx(np.divide(counts, len(y)), abs=0.05)
+    for values in (chances, model.decision_function(new)):
+        assert_array_equal(values.argmax(axis=1), model.predict(new))
+
+
+def test_several_classes_are_calibrated_and_effects_count_their_calls():
+    rng, y = np.random.default_rng(0), np.resize([0, 0, 0, 1, 1, 2], 2400)
+    x = rng.normal(size=(len(y), 4, 3))
+    x[:, 0, :2] += 2.5 * (y[:, None] == [1, 2])
+    model = StableMIL(n_starts=3, n_landmarks=40, pos_label=[1, 2], random_state=0)
+    chances = model.fit(x[:600], y[:600]).predict_proba(x[600:]).ravel()
+    happened = (y[600:, None] == [0, 1, 2]).ravel()
+    for low in (0, 0.25, 0.5, 0.75):
+        alike = (low <= chances) & (chances < low + 0.25)
+        assert happened[alike].mean() == pytest.approx(chances[alike].mean(), abs=0.06)
+    hosts, candidates = x[600:900][y[600:900] == 0], 1.5 * np.eye(3)
+    calls = [model.predict([np.r_[bag, [each]] for bag in hosts]) > 0 for each in candidates]
+    assert_allclose(instance_effects(model, candidates, hosts), np.mean(calls, axis=1))
 
 
 @pytest.mark.parametrize("pos_label", ["adeno", ["adeno", "small cell"], []])

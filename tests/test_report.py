@@ -18,8 +18,10 @@ from sklearn.pipeline import make_pipeline
 from stablemil import Bags, StableMIL, WeakSignalWarning
 from stablemil.baselines import MILES, MiFV
 from stablemil.data.slides import SlideBags
-from stablemil.evaluation import findings, plot_heatmap, write_report
+from stablemil.evaluation import cross_val_explain, findings, plot_heatmap, write_report
 from stablemil.evaluation.heatmaps import Grid
+from stablemil.stable.model import UNDECIDED
+from stablemil.stable.scorers import Kernel
 
 HOSTILE = "\"'><img src=x onerror=alert(1)></script>{{ 7 * 7 }}"
 NAMES = ["size", "stain", "shape"]
@@ -89,6 +91,41 @@ def test_the_cards_name_the_cause_and_the_background(study, report):
     assert "Reversed" in report(model, bags, y=np.roll(y, 1)).text
 
 
+@pytest.fixture(scope="module")
+def stained():
+    """Only a stain goes with the label, and some bags of each class defy it."""
+    bags, y = cohort(["tumour", "normal"])
+    x = np.array(list(bags))
+    x[y == "tumour", 9, 0] -= 8
+    return Bags(x, feature_names=NAMES, coords=bags.coords), y
+
+
+def test_what_may_be_a_confounder_is_shown_and_never_as_a_cause(stained, report):
+    bags, y = stained
+    model = fitted(bags, y, "tumour")
+    page, roles = report(model, bags, y=y), model.explain(bags).role
+    assert "cause" not in set(roles)
+    count = (roles == UNDECIDED).sum()
+    assert f"or confounders {count} instances They drive the call, but could not" in page.text
+    assert re.search(r"could not be told from a confounder, have higher stain", page.text)
+    assert "Likely causes of" not in page.text and "likely causes of" not in page.text
+    assert 'class="found"' not in page.source and 'class="either"' in page.source
+    maps = np.array(page.pictures("Map of roles"))
+    assert (maps == findings.EITHER).sum() == count and not (maps == findings.CAUSE).any()
+    assert page.pictures("Share of causes or confounders in each bag")
+
+
+def test_out_of_fold_shares_say_when_they_may_be_of_confounders(stained):
+    found = cross_val_explain(StableMIL(n_starts=6, n_landmarks=60), *stained)
+    assert (found.instances.role == UNDECIDED).any()
+    assert "could not be told from a confounder, have higher stain" in found.describe()
+    (ax,) = found.plot_shares().axes
+    assert ax.get_xlabel().endswith("causes or confounders")
+    drawn = np.concatenate([line.get_xdata() for line in ax.lines])
+    assert 24 * drawn.sum() == pytest.approx(found.instances.role.str.startswith("cause").sum())
+    plt.close()
+
+
 def test_a_model_of_noise_comes_with_a_caution(study, report):
     model, bags, y = study
     assert "Nothing was found" not in report(model, bags).text
@@ -126,11 +163,11 @@ def test_a_widespread_cause_is_added_in_a_realistic_amount(study, report):
     assert f"after adding {copies} copies" in report(model, x).text
     assert "after adding 1 copy" in report(*study[:2]).text
 
-    rule = model.model_.rule  # with no centred view, treated bags can be built for comparison
-    plain = replace(rule, detectors=rule.detectors[:2], weights=rule.weights[:4])
-    negatives = model.model_.negatives
-    negatives = replace(negatives, values=negatives.values[:, :4])
-    model.model_ = replace(model.model_, rule=plain, negatives=negatives)
+    fit = model.model_  # with no centred view, treated bags can be built for comparison
+    views = (each.view for each in fit.equation.scorers)
+    plain = [replace(view, centred=False) if isinstance(view, Kernel) else view for view in views]
+    scorers = tuple(replace(s, view=v) for s, v in zip(fit.equation.scorers, plain, strict=True))
+    model.model_ = replace(fit, equation=replace(fit.equation, scorers=scorers))
     hosts = x[y == 0]
     effects = model.explain(x[[1]], negative_bags=hosts).effect
     assert effects.nunique() > 1

@@ -33,6 +33,7 @@ from stablemil.core import saving
 from stablemil.core.estimator import BagClassifier
 from stablemil.core.values import Packer, Unpacker
 from stablemil.stable.likelihood import WEAK
+from stablemil.stable.model import UNDECIDED
 
 
 def all_estimators():
@@ -112,11 +113,23 @@ def test_every_estimator_comes_back_exactly(name, n_classes, path):
     assert path.read_bytes() == first
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in make.FOLDER.glob("*.stablemil")))
-def test_files_from_earlier_releases_predict_as_they_did(name):
+FILES = sorted(path.stem for path in make.FOLDER.glob("*.stablemil"))
+
+
+def stored(name):
     expected = json.loads((make.FOLDER / f"{name}.json").read_text())
-    model = load(make.FOLDER / f"{name}.stablemil")
-    found = make.outputs(model, expected.pop("bags"))
+    return load(make.FOLDER / f"{name}.stablemil"), expected.pop("bags"), expected
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_files_from_earlier_releases_predict_as_they_did(name):
+    model, bags, expected = stored(name)
+    if len(model.classes_) > 2 and model.calibration_ is None:
+        model._gives_log_odds = False  # those releases joined the classes' margins as they were
+    found = make.outputs(model, bags)
+    if name == "StableMIL-unresolved":
+        assert "cause" in expected["role"] and "cause" not in found["role"]
+        expected["role"] = [UNDECIDED if role == "cause" else role for role in expected["role"]]
     if "role" in expected and "associated" not in expected["role"]:
         # Those releases gave roles that were not earned: any at chance, and unrefuted backgrounds.
         is_weak = getattr(model, "trust_", 1) < WEAK
@@ -126,6 +139,21 @@ def test_files_from_earlier_releases_predict_as_they_did(name):
         assert found[words] == expected.pop(words)
     for output, values in expected.items():
         assert_allclose(found[output], values, rtol=1e-4, atol=1e-4, err_msg=output)
+
+
+@pytest.mark.parametrize("name", [name for name in FILES if name.startswith("StableMIL")])
+def test_a_converted_model_is_saved_and_loaded_again(name, path):
+    model, bags, _ = stored(name)
+    assert_same_model(model, round_trip(model, path), bags)
+
+
+def test_saved_classes_get_their_own_models_chances_and_the_healthy_one_the_rest():
+    model, _, _ = stored("StableMIL-subtypes")
+    bags = np.random.default_rng(0).normal(1, 1.5, size=(200, 12, 3))
+    own = np.column_stack([model.for_class(c).predict_proba(bags)[:, 1] for c in (1, 2)])
+    leave_some = own.sum(axis=1) < 0.9
+    assert (own[leave_some].min(axis=1) > 0.02).any()
+    assert_allclose(model.predict_proba(bags)[leave_some, 1:], own[leave_some])
 
 
 def test_every_estimator_has_such_a_file():

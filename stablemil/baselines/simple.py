@@ -170,6 +170,8 @@ class SummaryForest(BagClassifier):
     device: str = "auto"
     random_state: int | None = None
 
+    _gives_log_odds = True
+
     def _fit(self, bags: Bags, positive: Array) -> None:
         check_positive(n_trees=self.n_trees, whole=True)
         resolve_device(self.device)

@@ -26,6 +26,7 @@ from .ranges import fingerprints, usual_range, usual_traits
 from .saving import save
 from stablemil.core.several_classes import (
     Treatment,
+    against_causeless,
     fit_against_rest,
     highest_margins,
     highest_scores,
@@ -66,7 +67,9 @@ class BagClassifier(ClassifierMixin, BaseEstimator, ABC):
     left_out_: Sequence[tuple[int, Any]] = ()
     decision_threshold_: float | None = None
     recipe_: dict[str, Any] | None = None
+    calibration_: tuple[Array, Array] | None = None  # several classes' slopes and intercepts
     _min_bags_per_class = 1
+    _gives_log_odds = False  # whether margins are those, for classes as common as in training
     _uses_sites = False
     _can_be_saved = True  # our own estimators can, except the yardsticks
 
@@ -193,13 +196,24 @@ class BagClassifier(ClassifierMixin, BaseEstimator, ABC):
         return highest_scores(parts)
 
     def _highest_margins(self, bags: BagsLike) -> Treatment:
-        return highest_margins(self._ask_each(bags, lambda single, b: single._treatment(b)))
+        parts = self._ask_each(bags, lambda single, b: single._treatment(b))
+        return highest_margins(parts, self._joined)
+
+    def _joined(self, margins: Array) -> Array:
+        """(..., causes) margins against the rest, to margins against the class with no cause."""
+        if self.calibration_ is not None:
+            slopes, intercepts = self.calibration_
+            return slopes * margins + intercepts
+        if self._gives_log_odds and self._has_several_classes():
+            return against_causeless(margins, self.neg_label_ is not None)
+        return margins
 
     def decision_function(self, bags: BagsLike) -> Array:
         """One value per bag, above zero for `classes_[1]`. With more classes, one column each."""
         margins = np.column_stack(self._ask_each(bags, lambda single, b: single._margins(b)))
         if not self._has_several_classes():
             return margins[:, 0] if self.pos_label_ == self.classes_[1] else -margins[:, 0]
+        margins = self._joined(margins)
         if self.neg_label_ is None:
             return margins
         return np.insert(margins, self.classes_.tolist().index(self.neg_label_), -margins.max(1), 1)

@@ -261,6 +261,7 @@ class DeepClassifier(BagClassifier):
     vote_weight: float | Literal["auto"] = 0.0
     use_sites: bool = False
 
+    _gives_log_odds = True
     _limit = 2**31  # the most instances of one bag in a step
     _has_effects = False  # whether `_count_calls` is right for this model's pooling
 

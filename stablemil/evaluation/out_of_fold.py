@@ -77,6 +77,7 @@ from stablemil.evaluation.significance import (
     p_value,
     threshold_for,
 )
+from ..stable.model import UNDECIDED
 
 # %% ../../nbs/evaluation/13_out_of_fold.ipynb #4557790c
 @dataclass(frozen=True)
@@ -219,14 +220,18 @@ class OutOfFold:
         return figure
 
     def plot_shares(self) -> Figure:
-        """The share of each bag that its causes take up, by class and site."""
+        """The share of each bag that its causes take up, by class and site.
+
+        If some instances are a "cause or confounder", they count too, and the axis says so.
+        """
         if "role" not in self.instances:
             raise ValueError(f"{self._calls.method} names no causes. StableMIL does.")
-        bags = self._layout
-        shares = np.bincount(bags.owners, self.instances["role"] == "cause") / bags.sizes
+        bags, roles = self._layout, self.instances["role"]
+        shares = np.bincount(bags.owners, roles.isin(["cause", UNDECIDED])) / bags.sizes
         height = shares_height(len(self._calls.classes), bags.sites)
         figure, ax = plt.subplots(figsize=(6.5, height), layout="constrained")
-        draw_shares(ax, shares, self.predictions["label"].to_numpy(), bags.sites)
+        labels = self.predictions["label"].to_numpy()
+        draw_shares(ax, shares, labels, bags.sites, (roles == UNDECIDED).any())
         return figure
 
     def write_report(

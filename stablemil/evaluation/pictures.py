@@ -72,8 +72,11 @@ def draw_curves(axes: Sequence[Axes], calls: Calls, labels: Array) -> None:
 MAX_SITES = 12  # smaller sites share a row
 
 
-def draw_shares(ax: Axes, shares: Array, classes: Array, sites: Array | None) -> None:
+def draw_shares(
+    ax: Axes, shares: Array, classes: Array, sites: Array | None, any_undecided: bool = False
+) -> None:
     """Each bag's share, in a row for its site and a colour for its class."""
+    what = "causes or confounders" if any_undecided else "causes"
     places = pd.Series("all" if sites is None else sites, index=range(len(shares))).astype(str)
     largest = places.value_counts().index[:MAX_SITES]
     rows, row_names = pd.factorize(places.where(places.isin(largest), "other sites"), sort=True)
@@ -95,7 +98,9 @@ def draw_shares(ax: Axes, shares: Array, classes: Array, sites: Array | None) ->
         zorder=1,
     )
     ax.set_yticks(range(len(row_names)), [_plain(name)[:24] for name in row_names])
-    ax.set(xlabel="share of the bag's instances that are causes", ylim=(len(row_names) - 0.5, -0.5))
+    ax.set(
+        xlabel=f"share of the bag's instances that are {what}", ylim=(len(row_names) - 0.5, -0.5)
+    )
     ax.xaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
     ax.spines[["top", "right"]].set_visible(False)
     ax.legend(dots, map(_plain, names), frameon=False, loc="upper left", bbox_to_anchor=(1, 1))

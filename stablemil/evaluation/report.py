@@ -25,6 +25,8 @@ from stablemil.evaluation.findings import (
     AGAINST,
     ALONG,
     CAUSE,
+    DECIDING,
+    EITHER,
     KINDS,
     LESS,
     MAX_BAGS,
@@ -69,14 +71,17 @@ _LEAST_TO_PLOT = 10
 
 def _shares_plot(found: Findings, concept: Concept) -> str | None:
     bags = found.bags
-    if len(bags) < _LEAST_TO_PLOT or not concept.counts[:, CAUSE].any() or not found.has_roles:
+    if len(bags) < _LEAST_TO_PLOT or not concept.counts[:, DECIDING].any() or not found.has_roles:
         return None
     names = np.array([class_name(name) for name in found.calls.classes])
     classes = names[found.calls.called if found.labels is None else found.labels]
-    shares = concept.counts[:, CAUSE] / bags.sizes
+    shares = concept.counts[:, DECIDING].sum(axis=1) / bags.sizes
+    any_either = bool(concept.counts[:, EITHER].any())
     height = shares_height(len(names), bags.sites)
     return plot_picture(
-        lambda figure: draw_shares(figure.subplots(), shares, classes, bags.sites), 6, height
+        lambda figure: draw_shares(figure.subplots(), shares, classes, bags.sites, any_either),
+        6,
+        height,
     )
 
 # %% ../../nbs/evaluation/06_report.ipynb #9ae8fef8
@@ -153,7 +158,7 @@ def _group_view(found: Findings, number: int, kind: int, images: dict[int, str])
         "count": int(counts.sum()),
         "inside": within,
         "outside": without,
-        "reversed": bool(kind != CAUSE and (lead if kind in (ALONG, MORE) else -lead) < -0.05),
+        "reversed": bool(kind != CAUSE and (-lead if kind in (AGAINST, LESS) else lead) < -0.05),
         "sites": by_site if len(by_site) <= 6 else by_site[:3] + by_site[-3:],
         "features": features_of(found, concept, kind),
         "categories": _categories_view(found, concept, kind),
@@ -165,12 +170,14 @@ def _concept_view(found: Findings, number: int, images: dict[int, str]) -> dict[
     concept = found.concepts[number]
     held = concept.counts.sum(axis=0)
     sentences = found.calls.descriptions[number], describe_cause(found, concept)
+    deciding = [kind for kind in DECIDING if held[kind]] or [CAUSE]
     # A card for a stray instance or two would only distract.
     others = [k for k in (ALONG, AGAINST, MORE, LESS) if held[k] > _LEAST_SHARE * held.sum()]
     return {
         "name": class_name(concept.name),
         "rest": _rest(found, concept),
-        "groups": [_group_view(found, number, kind, images) for kind in (CAUSE, *others)],
+        "groups": [_group_view(found, number, kind, images) for kind in (*deciding, *others)],
+        "any_either": EITHER in deciding,
         "description": " ".join(sentences).strip(),
         "shares": _shares_plot(found, concept),
     }
@@ -211,7 +218,11 @@ def _evidence_view(
         return view
     marked = [
         (each.concept, each.row) in cited
-        or (each.kind == "cause" if found.has_roles else each.values["score"] > sum(scale) / 2)
+        or (
+            KINDS.index(each.kind) in DECIDING
+            if found.has_roles
+            else each.values["score"] > sum(scale) / 2
+        )
         for each in listed
     ]
     tissue = None
@@ -235,7 +246,12 @@ def _bag_view(found: Findings, owner: int) -> dict[str, Any]:
     concept = found.concepts[found.leading[owner]]
     names = [class_name(name) for name in calls.classes]
     others = [each for each in found.concepts if each is not concept and found.has_roles]
-    other_causes = [(class_name(each.name), int(each.counts[owner, CAUSE])) for each in others]
+    other_causes = [
+        (class_name(each.name), KINDS[kind], int(each.counts[owner, kind]))
+        for each in others
+        for kind in DECIDING
+        if each.counts[owner, kind]
+    ]
     return {
         "owner": owner,
         "name": bags.ids[owner],
@@ -252,7 +268,8 @@ def _bag_view(found: Findings, owner: int) -> dict[str, Any]:
         "rest": _rest(found, concept),
         "size": int(bags.offsets[owner + 1] - bags.offsets[owner]),
         "causes": int(concept.counts[owner, CAUSE]),
-        "other_causes": [pair for pair in other_causes if pair[1]],
+        "either": int(concept.counts[owner, EITHER]),
+        "other_causes": other_causes,
         "listed": [],
         "heat": None,
         "tissue": None,
@@ -350,6 +367,7 @@ def write_page(
         classes=list(zip(map(class_name, calls.classes), counts, strict=True)),
         first_cause=class_name(calls.causal[0]),
         causal=found.has_roles,
+        any_either=any(concept["any_either"] for concept in concepts),
         labelled=found.labels is not None,
         basis="called" if found.labels is None else "labelled",
         sited=bags.sites is not None,

@@ -16,6 +16,7 @@ from jinja2 import Environment, StrictUndefined, Template
 # %% ../../nbs/evaluation/09_template.ipynb #f3993e72
 COLOURS = {
     "cause": "#b3132f",
+    "either": "#53307d",
     "along": "#f0b44c",
     "against": "#5b9bd1",
     "more": "#b79bd6",
@@ -93,6 +94,7 @@ summary::before { content: "▸"; position: absolute; left: 13px; color: #566072
 summary:hover, [open] > summary { background: #f3f6fa }
 .chance { display: grid; grid-template-columns: 3.6em 1fr; align-items: center }
 .found { color: var(--cause); font-weight: 600 }
+.either { color: var(--either); font-weight: 600 }
 .differs { background: #fdeec9; border-radius: 4px; padding: 1px 6px; margin-left: -6px }
 .mark { font-size: 11px; font-weight: 400; background: #fdeec9; border-radius: 4px;
   padding: 1px 5px; white-space: nowrap }
@@ -208,12 +210,15 @@ _GROUP = """
 {% macro group_card(group, name, rest) %}
 <div class="card group" style="--colour:var(--{{ group.kind }})">
 <h3>{{ {"cause": "Likely causes of " ~ name if causal else "Top " ~ parts ~ " for " ~ name,
+  "either": "Causes of " ~ name ~ ", or confounders",
   "along": "Background that goes with " ~ name,
   "against": "Background that goes with " ~ rest,
   "more": "Associated with " ~ name, "less": "Associated with " ~ rest}[group.kind] }}</h3>
 {% if not group.count %}<p class="quiet">None was found in these {{ wholes }}.</p>{% else %}
 <p class="quiet">{{ group.count | counted(part, parts) }}
 {%- if not causal %}: the highest-scoring one of each {{ whole }} called {{ name }}{% endif %}</p>
+{% if group.kind == "either" %}<p>They drive the call, but could not be told from a confounder.</p>
+{% endif %}
 {% for side, share in [(name, group.inside), (rest, group.outside)] if share is not none %}
 <div class="line"><span>{{ wholes | capitalize ~ " " ~ basis ~ " " ~ side ~ " that hold one"
   if group.kind == "cause" else "Share in " ~ wholes ~ " " ~ basis ~ " " ~ side }}</span>
@@ -272,7 +277,8 @@ _MAPS = """
 <figure><h3>Score for {{ bag.concept }}</h3>
 {{ picture(bag, bag.heat, "Heat map", bag.rings, bag.tissue) }}
 <figcaption><div class="ramp"></div>
-<div class="line"><span>typical</span><span>{{ "likely cause" if causal else "high" }}</span></div>
+<div class="line"><span>typical</span>
+<span>{{ "drives the call" if any_either else "likely cause" if causal else "high" }}</span></div>
 </figcaption></figure>
 {% if causal %}
 <figure><h3>Roles</h3>{{ picture(bag, bag.roles, "Map of roles") }}
@@ -285,6 +291,7 @@ _MAPS = """
 <i class="key" style="--colour:var(--{{ kind }})"></i>
 {{- {"along": "background of " ~ of.concept, "against": "background of " ~ of.rest,
   "more": "associated with " ~ of.concept, "less": "associated with " ~ of.rest,
+  "either": "cause or confounder" ~ (" of " ~ of.concept if classes | length > 2 else ""),
   "cause": "cause of " ~ of.concept if classes | length > 2 else kind}.get(kind, kind) }}
 {%- endmacro %}
 """
@@ -300,8 +307,9 @@ _LISTING = """
 {{ bag.size | counted(part, parts) }}.
 {% if bag.unfamiliar %}It is unlike any training {{ whole }}, so its call may mean nothing.
 {% endif %}
-{% for name, count in bag.other_causes %}
-Also {{ count | counted("likely cause", "likely causes") }} of {{ name }}.
+{% for name, kind, count in bag.other_causes %}
+Also {{ count | counted("likely cause", "likely causes") if kind == "cause"
+  else count | counted("cause or confounder", "causes or confounders") }} of {{ name }}.
 {% endfor %}
 {% if classes | length > 2 %}<br>Probabilities: {% for name, chance in bag.chances %}
 {{ name }} {{ chance | chance }}{{ "." if loop.last else ", " }}{% endfor %}{% endif %}
@@ -346,12 +354,13 @@ likely to hold a cause. The summary above covers all {{ n_bags | counted(whole, 
 {% if any_tissue %}<label><input id="scores" type="checkbox" checked> Scores over the tissue</label>
 {% endif %}
 <span id="count" class="quiet" role="status"></span></div>
-<div class="bags" style="--columns:{{ 2 + sited + labelled + causal }}">
+<div class="bags" style="--columns:{{ 2 + sited + labelled + causal + any_either }}">
 <div class="row head"><span>{{ whole | capitalize }}</span>
 {% if sited %}<span class="wide">Site</span>{% endif %}
 {% if labelled %}<span class="wide">Label</span>{% endif %}<span>Called</span>
 <span>Probability of {{ first_cause if classes | length == 2 else "the call" }}</span>
-{% if causal %}<span class="wide">Likely causes</span>{% endif %}</div>
+{% if causal %}<span class="wide">Likely causes</span>{% endif %}
+{% if any_either %}<span class="wide">Causes or confounders</span>{% endif %}</div>
 <div id="list">
 {% for bag in bags %}
 <details data-text="{{ [bag.name, bag.patient, bag.site] | reject('none') | join(' ') }}"
@@ -368,7 +377,9 @@ likely to hold a cause. The summary above covers all {{ n_bags | counted(whole, 
 <span class="chance">{{ bag.chance | chance }}{{ bar(bag.chance) }}</span>
 {% if causal %}<span class="wide"><span{% if bag.causes %} class="found"{% endif %}>
 {{- "{:,}".format(bag.causes) }}</span> <span class="quiet">of {{ "{:,}".format(bag.size) }}</span>
-</span>{% endif %}</summary>
+</span>{% endif %}
+{% if any_either %}<span class="wide"><span{% if bag.either %} class="either"{% endif %}>
+{{- "{:,}".format(bag.either) }}</span></span>{% endif %}</summary>
 <div class="panel" id="bag-{{ bag.owner }}">{{ maps(bag) if bag.heat }}{{ listing(bag) }}</div>
 </details>
 {% endfor %}
@@ -438,9 +449,11 @@ with the label. StableMIL, the default method, looks for both.{% endif %}</p>{% 
 <div class="cards">
 {% for group in concept.groups %}{{ group_card(group, concept.name, concept.rest) }}{% endfor %}
 </div>
-{% if concept.shares %}<div class="card"><h3>Likely causes of {{ concept.name }}
+{% if concept.shares %}<div class="card"><h3>
+{{- "What drives calls" if concept.any_either else "Likely causes" }} of {{ concept.name }}
 in each {{ whole }}, as {{ basis }}{{ ", by site" if sited }}</h3>
-<img class="plot" alt="Share of causes in each {{ whole }}" src="{{ concept.shares }}"></div>
+{% set what = "causes or confounders" if concept.any_either else "causes" %}
+<img class="plot" alt="Share of {{ what }} in each {{ whole }}" src="{{ concept.shares }}"></div>
 {% endif %}
 {% endfor %}
 """
@@ -477,6 +490,11 @@ The interval is approximate, and covers the choice of those
 of two kinds that are needed together. This is
 a finding about the model, and a lead for an expert to check. An artefact that is in every positive
 training {{ whole }} and in no other would look just the same.
+{% if any_either %}
+<dt>Cause or confounder<dd>It drives the call as a likely cause does, but negative {{ wholes }} hold
+its like too, or the model used something that may be a site or a batch. These data could not tell
+it from a confounder. Have an expert look at the examples, or add {{ wholes }} from another site.
+{% endif %}
 <dt>Background<dd>More common on one side of the label, but the likely causes explain the label
 without it. It often marks a site, a batch or a way of preparing samples, and may be reversed
 elsewhere.
@@ -491,7 +509,7 @@ colour, untick "Scores over the tissue".{% endif %}
 {% if not causal %}That scale is relative to the {{ wholes }} in this report.{% endif %}
 Where a pixel covers several {{ parts }} it shows the highest value, so no cause is hidden and
 scattered ones look more widespread than they are. Rings mark the listed
-{{ "causes" if causal else parts ~ " that score high" }} and examples, one for each spot.
+{{ parts }} that {{ "drive the call" if causal else "score high" }} and examples, one for each spot.
 {% endif %}
 </dl>
 <footer>Made with stablemil {{ version }}. For research; not a diagnosis.</footer>

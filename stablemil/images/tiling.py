@@ -384,6 +384,7 @@ def _geometry(bags: Bags, owner: int) -> tuple[float, list[float]]:
 
 # %% ../../nbs/images/03_tiling.ipynb #1673cd6a
 ROLE_COLOURS = {"cause": [179, 19, 47], "background": [240, 180, 76], "associated": [183, 155, 214]}
+ROLE_COLOURS["cause or confounder"] = [83, 48, 125]
 _GREY = [223, 227, 232]
 _MEASURED = ("score", "effect", "effect_low", "effect_high", "association")
 

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['WEAK_SIGNAL', 'warn_of_large_bags', 'StableMIL']
 
-# %% ../../nbs/stable/29_default.ipynb #d14d0b02
+# %% ../../nbs/stable/29_default.ipynb #21006a94
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
+import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.utils import check_random_state
@@ -31,7 +32,7 @@ from stablemil.core.validation import (
 from ..data.bags import Array, Bags
 from .algorithm import learn
 from .effects import built_treatment
-from .likelihood import WEAK, Classes, auc
+from .likelihood import WEAK, Classes, auc, calibrate
 from stablemil.stable.model import (
     Fit,
     describe,
@@ -63,7 +64,7 @@ def warn_of_large_bags(fit: Fit, bags: Bags) -> None:
             OutlierWarning,
         )
 
-# %% ../../nbs/stable/29_default.ipynb #4b3d0735
+# %% ../../nbs/stable/29_default.ipynb #cf702703
 @dataclass(kw_only=True, eq=False, repr=False)
 class StableMIL(BagClassifier):
     """Finds the instances that cause the label, and predicts from them.
@@ -99,6 +100,7 @@ class StableMIL(BagClassifier):
 
     _min_bags_per_class = 4
     _uses_sites = True
+    _gives_log_odds = True
 
     @staticmethod
     def from_paper(base: Any = None, **parameters: Any) -> PaperStableMIL:
@@ -119,6 +121,15 @@ class StableMIL(BagClassifier):
         - `groups`: each bag's patient, which no inner split divides; by default `bags.patients`.
         """
         return self._fit_classes(bags, y, sites=sites, groups=groups)
+
+    def _fit_causes(
+        self, bags: Bags, labels: Array, causal: list[Any], more: dict[str, Any]
+    ) -> None:
+        super()._fit_causes(bags, labels, causal, more)
+        if self._has_several_classes():
+            held_out = np.column_stack([single.out_of_fold_ for single in self.estimators_])
+            members = np.column_stack([labels == name for name in causal])
+            self.calibration_ = calibrate(held_out, Classes(members))
 
     def _fit(self, bags: Bags, positive: Array) -> None:
         settings = self._settings(bags)

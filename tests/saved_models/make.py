@@ -1,7 +1,7 @@
 """Save a small model of each kind that has no file here yet, with what it predicts.
 
 Run it as `python tests/saved_models/make.py`. The files stand for those that users hold, so never
-remake one after a release: if it fails its test, teach the class's `_restore` to read it.
+remake one after a release: if it fails its test, teach the package to read it.
 """
 
 import json
@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from sklearn.pipeline import make_pipeline
 
-from stablemil import Bags, InstanceTransformer, instance_effects
+from stablemil import Bags, InstanceTransformer, StableMIL, instance_effects
 from stablemil.core.pipelines import with_tfidf
 from stablemil.core.saving import TRANSFORMERS, save
 from stablemil.loading import CLASSES
@@ -19,9 +19,8 @@ from stablemil.loading import CLASSES
 FOLDER = Path(__file__).parent
 MODELS = {name: (name, 2) for name, kind in CLASSES.items() if hasattr(kind, "fit")}
 MODELS["StableMIL-3-classes"] = ("StableMIL", 3)
-PARAMETERS = {"StableMIL-witness": {"causes": "few"}, "StableMIL-amount": {"causes": "many"}}
-PARAMETERS["StableMIL-share"] = {"causes": "many"}  # with a share, traits and fingerprints
-MODELS |= dict.fromkeys(PARAMETERS, ("StableMIL", 2))
+MODELS |= {"StableMIL-sum": ("StableMIL", 2), "StableMIL-sum-3-classes": ("StableMIL", 3)}
+PARAMETERS = {"StableMIL-sum": {"causes": "many"}}  # which has scorers of several views
 SMALL = {"n_starts": 3, "n_landmarks": 20, "n_trees": 10, "epochs": 2, "random_state": 0}
 
 
@@ -46,12 +45,16 @@ def fit_small(kind, n_classes, **parameters):
 
 
 def outputs(model, bags):
-    found = {name: getattr(model, name)(bags) for name in ("predict", "predict_proba")}
+    ways = "predict", "predict_proba", "decision_function"
+    found = {name: getattr(model, name)(bags) for name in ways}
     if hasattr(model, "instance_scores"):
         found["instance_scores"] = np.concatenate(model.instance_scores(bags))
     if hasattr(model, "explain"):
         table = model.explain(bags)
-        found |= {name: table[name] for name in ("effect", "association", "role") if name in table}
+        columns = "score", "effect", "association", "role"
+        found |= {name: table[name] for name in columns if name in table}
+        if isinstance(model, StableMIL):
+            found["effect_on_given"] = model.explain(bags, negative_bags=bags[::2])["effect"]
         if model.neg_label_ is not None:
             found["instance_effects"] = instance_effects(model, Bags(bags), bags[::2], "decision")
     return {name: values.tolist() for name, values in found.items()}
