@@ -75,19 +75,14 @@ website:
           - guide/04_contributing.ipynb
           - section: Steps of the default
             contents:
+              - stable/06_scorers.ipynb
+              - stable/07_likelihood.ipynb
+              - stable/08_sample.ipynb
+              - stable/09_sites.ipynb
+              - stable/10_amounts.ipynb
+              - stable/11_witness.ipynb
+              - stable/12_model.ipynb
               - stable/05_settings.ipynb
-              - stable/07_views.ipynb
-              - stable/10_crossfit.ipynb
-              - stable/13_scanning.ipynb
-              - stable/15_screening.ipynb
-              - stable/16_basis.ipynb
-              - stable/17_contest.ipynb
-              - stable/20_search.ipynb
-              - stable/21_kinds.ipynb
-              - stable/23_model.ipynb
-              - stable/24_choice.ipynb
-              - stable/25_large.ipynb
-              - stable/27_evidence.ipynb
           - section: The deep models
             contents:
               - deep/00_networks.ipynb
