@@ -36,6 +36,7 @@ REAL_FILES = (
     "cohorts/sources/mitdb.tar.xz",
     "cohorts/sources/hja_birdsong_features.txt.gz",
     "cohorts/reviews.npz",
+    "tcga/lung.npz",
     "native/aml/fcs_info.csv",
     "native/Kidney_IgAN_G.h5ad",
 )

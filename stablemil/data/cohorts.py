@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['ADDRESSES', 'Labelled', 'PACED', 'SAME_PATIENT', 'RATE', 'BAND', 'WINDOW', 'OTHER', 'VENTRICULAR', 'UNCLEAR',
            'STRIP_SECONDS', 'FEWEST_BEATS', 'STRIP_SHARE', 'N_RECORDS', 'BROWN_CREEPER', 'AGE_CUTS', 'AGE_BANDS',
-           'TILE', 'GRID', 'ENCODER', 'COHORTS', 'UNSCORED', 'ecg_strips', 'build_ecg', 'build_birds', 'build_kidney',
-           'colon_tiles', 'build_colon', 'Cohort', 'load_cohort']
+           'TILE', 'GRID', 'ENCODER', 'COHORTS', 'UNSCORED', 'TCGA', 'ecg_strips', 'build_ecg', 'build_birds',
+           'build_kidney', 'colon_tiles', 'build_colon', 'Cohort', 'load_cohort']
 
 # %% ../../nbs/data/13_cohorts.ipynb #9ac7f6b0
 import hashlib
@@ -254,12 +254,13 @@ def build_colon() -> Labelled:
 # %% ../../nbs/data/13_cohorts.ipynb #517f3d04
 @dataclass(frozen=True)
 class Cohort:
-    """Whose data a cohort is, and how it is built. A derived one has no `address` or `build`."""
+    """Whose data a cohort is, and how it is built. A derived one has no `build`."""
 
     credit: str
     licence: str = "not known"
     address: str | None = None
     build: Callable[[], Labelled] | None = None
+    file: str | None = None  # of a derived one, if it is not cohorts/NAME.npz
 
     @property
     def is_derived(self) -> bool:
@@ -294,14 +295,29 @@ COHORTS = {
 }
 # Too weak a signal to compare methods on, and so a real test of finding nothing.
 UNSCORED = {"leukaemia": Cohort("Good et al. 2018, from RAPID (Leelatian et al. 2020)")}
+TCGA = {
+    f"tcga-{organ}": Cohort(
+        "the TCGA Research Network; features from HIPT (Chen et al. 2022)",
+        "Apache-2.0 with the Commons Clause, for non-commercial academic use",
+        "https://github.com/mahmoodlab/HIPT",
+        file=f"tcga/{organ}.npz",
+    )
+    for organ in ("lung", "breast")
+}
 
 # %% ../../nbs/data/13_cohorts.ipynb #ae31969f
-def _read_derived(name: str) -> Labelled:
-    paths = [folder / "cohorts" / f"{name}.npz" for folder in data_folders()]
+def _numbered(names: Array) -> list[str]:
+    """With a number after each repeat, as two of TCGA's files hold slides of one name."""
+    repeats = pd.Series(names).groupby(names).cumcount()
+    return [f"{name}-{n + 1}" if n else str(name) for name, n in zip(names, repeats, strict=True)]
+
+
+def _read_derived(name: str, place: str) -> Labelled:
+    paths = [folder / place for folder in data_folders()]
     if not (path := next((path for path in paths if path.is_file()), None)):
         raise MissingDataError(
             f"The {name} cohort is derived data with no public address, and is not at {paths[0]}. "
-            f"If you have a copy, set STABLEMIL_DATA to the folder that holds cohorts/{name}.npz."
+            f"If you have a copy, set STABLEMIL_DATA to the folder that holds {place}."
         )
     try:
         with path.open("rb") as file, np.load(file) as stored:
@@ -312,6 +328,7 @@ def _read_derived(name: str) -> Labelled:
             bags = Bags.from_sizes(
                 x.astype(np.float32),
                 sizes,
+                _numbered(stored["slide"]) if "slide" in stored else None,
                 sites=stored.get("site"),
                 patients=stored.get("group"),
                 instance_labels=stored["truth"] > 0 if "truth" in stored else None,
@@ -328,11 +345,12 @@ def load_cohort(name: str) -> tuple[Bags, Array]:
     - `name`: one of `COHORTS`. "ecg", "colon", "birds" and "kidney" are built from public files.
       "malaria", "reviews" and "heart" are derived data with no public address. So is
       "leukaemia" (Good et al. 2018), which is in no study: its signal is too weak.
+      "tcga-lung" and "tcga-breast" are slides from many institutions, and are derived too.
 
     The bags carry their `sites`, `patients` and `instance_labels`, where those are known.
     """
-    known = COHORTS | UNSCORED
+    known = COHORTS | UNSCORED | TCGA
     if name not in known:
         raise ValueError(f"Unknown cohort {name!r}. Choose from {', '.join(known)}.")
-    build = known[name].build
-    return build() if build else _read_derived(name)
+    build, place = known[name].build, known[name].file or f"cohorts/{name}.npz"
+    return build() if build else _read_derived(name, place)

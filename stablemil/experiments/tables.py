@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 
 from ..data.cohorts import COHORTS
 from ..data.shifts import SCENARIOS
-from .cohort_studies import CONTENDERS, PARTS, SOURCES, WHOLE
+from .cohort_studies import CONTENDERS, PARTS, SOURCES
 from .robustness import ROWS
 from .studies import CEILING, DEFAULT, ESTIMATORS, PAPER, WITH_SITES
 
@@ -282,7 +282,7 @@ def plot_gaps(gap: pd.DataFrame) -> Figure:
 # %% ../../nbs/experiments/07_tables.ipynb #72f9fcbb
 def ablation_losses(runs: pd.DataFrame) -> pd.DataFrame:
     """The points of AUC that the default method loses without each part, with a row per task."""
-    losses = 100 * runs[list(PARTS)].rsub(runs[WHOLE], axis=0)
+    losses = 100 * runs[list(PARTS)].rsub(runs.auc, axis=0)
     table = losses.groupby([runs.source, runs.task], sort=False).mean()
     is_real = table.index.get_level_values("source") == "real"
     mean = table[is_real].mean().to_frame(("real", "mean")).T.dropna()
