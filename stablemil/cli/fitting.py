@@ -470,8 +470,9 @@ def explain(
 ) -> None:
     """Write a table with one row per instance, and with --report an HTML report.
 
-    The report shows each bag's likely causes, the backgrounds that go with the label, and heat
-    maps where there are coordinates. It is one file, and needs no network.
+    The report shows each bag's likely causes, what drives the call but could not be told from a
+    confounder, the backgrounds that go with the label, and heat maps where there are coordinates.
+    It is one file, and needs no network.
     """
     wants_table, output, report = destinations(output, report, no_report)
     outputs = {

@@ -4,10 +4,10 @@
 
 # %% auto #0
 __all__ = ['SAMPLE_NUMBERS', 'SAMPLE_ROWS', 'N_AXES', 'N_CLUSTERS', 'WHOLE_BAGS', 'CLEAR_LEAD', 'SOME_LEAD', 'DILUTED',
-           'N_NEIGHBOURS', 'N_ORDINARY', 'SEARCH', 'FEWEST_BAGS', 'FEWEST_EXCEPTIONS', 'REAL_WITNESS', 'RARE',
-           'Clusters', 'find_clusters', 'leads', 'join_clusters', 'shares_of', 'sample_of', 'find_kinds', 'Look',
-           'bag_offsets', 'find_look', 'site_looks', 'Witnesses', 'find_witnesses', 'holders_of', 'auc_interval',
-           'judge']
+           'N_NEIGHBOURS', 'N_ORDINARY', 'SEARCH', 'FEWEST_BAGS', 'FEWEST_EXCEPTIONS', 'REAL_WITNESS', 'ELSEWHERE',
+           'RARE', 'Clusters', 'find_clusters', 'leads', 'join_clusters', 'shares_of', 'sample_of', 'find_kinds',
+           'Look', 'bag_offsets', 'find_look', 'site_looks', 'Witnesses', 'find_witnesses', 'holders_of',
+           'auc_interval', 'judge']
 
 # %% ../../nbs/evaluation/21_concepts.ipynb #ae1fd7f6
 import warnings
@@ -226,6 +226,7 @@ def find_witnesses(
 # %% ../../nbs/evaluation/21_concepts.ipynb #bc300487
 FEWEST_EXCEPTIONS = 3
 REAL_WITNESS = 0.7  # the AUC among its holders from which the witnesses refute a kind
+ELSEWHERE = 0.6  # and the least among the other bags, since a cause works without the kind too
 RARE = 0.03  # of a class; no more exceptions than this are taken for wrong labels
 
 
@@ -261,4 +262,7 @@ def judge(
         is_rare = n_exceptions <= RARE * np.sum(~favoured)
         return "supported" if is_rare and positive[favoured].all() else "unclear", unknown
     area = auc_interval(scores[holders], positive[holders], patients[holders], tail)
-    return "refuted" if area[0] > REAL_WITNESS and area[1] > 0.5 else "unclear", area
+    is_told = area[0] > REAL_WITNESS and area[1] > 0.5
+    if min(np.sum(~holders & positive), np.sum(~holders & ~positive)) >= FEWEST_EXCEPTIONS:
+        is_told &= auc(positive[~holders], scores[~holders]) > ELSEWHERE
+    return "refuted" if is_told else "unclear", area
