@@ -339,7 +339,7 @@ Also {{ count | counted("likely cause", "likely causes") if kind == "cause"
 # %% ../../nbs/evaluation/09_template.ipynb #e86e176c
 _BAGS = """
 <h2>{{ wholes | capitalize }}</h2>
-<p class="quiet">{% if concepts %}Open a {{ whole }} to see its evidence.{% endif %}
+<p class="quiet">{% if concepts %}Open a {{ whole }} to see its evidence. {% endif %}
 {% if bags | length < n_bags %}These are the {{ bags | length | counted(whole, wholes) }} most
 likely to hold a cause. The summary above covers all {{ n_bags | counted(whole, wholes) }}.
 {% endif %}</p>
