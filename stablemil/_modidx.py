@@ -3238,6 +3238,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                           'stablemil/stable/default.py'),
                                           'stablemil.stable.default.StableMIL._settings': ( 'stable/default.html#stablemil._settings',
                                                                                             'stablemil/stable/default.py'),
+                                          'stablemil.stable.default.StableMIL._test_against_causeless': ( 'stable/default.html#stablemil._test_against_causeless',
+                                                                                                          'stablemil/stable/default.py'),
                                           'stablemil.stable.default.StableMIL._treatment': ( 'stable/default.html#stablemil._treatment',
                                                                                              'stablemil/stable/default.py'),
                                           'stablemil.stable.default.StableMIL.describe': ( 'stable/default.html#stablemil.describe',

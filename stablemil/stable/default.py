@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['WEAK_SIGNAL', 'warn_of_large_bags', 'StableMIL']
 
-# %% ../../nbs/stable/29_default.ipynb #21006a94
-from dataclasses import dataclass
+# %% ../../nbs/stable/29_default.ipynb #c271175a
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -32,7 +32,7 @@ from stablemil.core.validation import (
 from ..data.bags import Array, Bags
 from .algorithm import learn
 from .effects import built_treatment
-from .likelihood import WEAK, Classes, auc, calibrate
+from .likelihood import WEAK, Classes, auc, calibrate, trust
 from stablemil.stable.model import (
     Fit,
     describe,
@@ -64,7 +64,7 @@ def warn_of_large_bags(fit: Fit, bags: Bags) -> None:
             OutlierWarning,
         )
 
-# %% ../../nbs/stable/29_default.ipynb #cf702703
+# %% ../../nbs/stable/29_default.ipynb #ce035798
 @dataclass(kw_only=True, eq=False, repr=False)
 class StableMIL(BagClassifier):
     """Finds the instances that cause the label, and predicts from them.
@@ -130,6 +130,20 @@ class StableMIL(BagClassifier):
             held_out = np.column_stack([single.out_of_fold_ for single in self.estimators_])
             members = np.column_stack([labels == name for name in causal])
             self.calibration_ = calibrate(held_out, Classes(members))
+            if self.neg_label_ is not None:
+                self._test_against_causeless(bags, labels)
+
+    def _test_against_causeless(self, bags: Bags, labels: Array) -> None:
+        """A class can stand out from the rest merely by lacking the others' causes."""
+        patients = np.arange(len(bags)) if bags.patients is None else pd.factorize(bags.patients)[0]
+        for name, single in zip(self.pos_label_.tolist(), self.estimators_, strict=True):
+            pair = (labels == name) | (labels == self.neg_label_)
+            held = trust(single.out_of_fold_[pair], labels[pair] == name, patients[pair])
+            if held < WEAK <= single.trust_:
+                single.model_, single.trust_ = replace(single.model_, trust=held), held
+                text = WEAK_SIGNAL.format(f" (beside {self.neg_label_!r})")
+                single.cautions_ = [*single.cautions_, text]
+                self._caution(f"For {name!r} against the rest: {text}", WeakSignalWarning)
 
     def _fit(self, bags: Bags, positive: Array) -> None:
         settings = self._settings(bags)
