@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['site_ridge', 'cross_fit', 'anneal', 'linear_amounts', 'amounts']
 
-# %% ../../nbs/stable/10_amounts.ipynb #78f2ec79
+# %% ../../nbs/stable/10_amounts.ipynb #09ecaf59
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -20,16 +20,16 @@ from ..data.bags import Array
 from .likelihood import Design
 from .sample import Basis, Proposal, WorkingSet
 from .scorers import Projection, Scorers
-from .settings import BAG_PENALTIES, CREDIT, N_FOLDS, SHARPNESS
+from .settings import BAG_PENALTIES, CLEAR, CREDIT, MANY_SITES, N_FOLDS, SHARPNESS
 
-# %% ../../nbs/stable/10_amounts.ipynb #076c2744
+# %% ../../nbs/stable/10_amounts.ipynb #567f4d7f
 def site_ridge(x: Tensor, y: Tensor, z: Tensor, penalties: Tensor) -> Tensor:
     """(features, penalties): the regression of `y` on `x`, blind to the site terms `z`."""
     x, y, z = (values - values.mean(0) for values in (x, y[:, None], z))
     gram, zx, zy = z.T @ z, z.T @ x, z.T @ y
     eye, credit = torch.eye(len(gram)).to(x), CREDIT * zy / (y.T @ y + 1e-12)
     explained = torch.linalg.solve(gram + eye, zx)
-    offsets = torch.linalg.solve(gram - credit @ zy.T + 4 * eye, zx - credit @ (y.T @ x))
+    offsets = torch.linalg.solve(gram - credit @ zy.T + eye, zx - credit @ (y.T @ x))
     left = x.T @ x - zx.T @ explained + offsets.T @ gram @ offsets
     roots = torch.linalg.cholesky(left + penalties[:, None, None] * torch.eye(len(left)).to(x))
     return torch.cholesky_solve(x.T @ y - explained.T @ zy, roots)[..., 0].T
@@ -72,14 +72,15 @@ def anneal(phi: Tensor, work: WorkingSet, design: Design) -> tuple[Tensor, Tenso
         biases.append(-(mean / spread).view(w.shape[1:]))
     return torch.cat(weights, 1), torch.cat(biases), np.hstack(held_out)
 
-# %% ../../nbs/stable/10_amounts.ipynb #89802ec1
+# %% ../../nbs/stable/10_amounts.ipynb #a2b8f394
 _SHARPNESS = np.repeat(SHARPNESS, len(BAG_PENALTIES))
 
 
 def linear_amounts(work: WorkingSet, scaling: Projection, design: Design) -> Proposal:
     """Annealed scorers on all the features. The smoothest, as the simplest, pay no toll."""
     n, factor = len(work.shares), scaling.factor
-    variances = sum(squares(work.table[r], scaling.centre) for r in blocks(n, len(factor) // 16)) / n
+    parts = blocks(n, len(factor) // 16)
+    variances = sum(squares(work.table[rows], scaling.centre) for rows in parts) / n
     # Halfway to standardised: a rare feature counts, yet a single stray value does not.
     spreads = factor * np.sqrt(variances)
     factor = factor / np.sqrt(np.where(spreads > 0, spreads, spreads.max() or 1.0))
@@ -94,11 +95,14 @@ def linear_amounts(work: WorkingSet, scaling: Projection, design: Design) -> Pro
     tolls = np.resize(np.less(BAG_PENALTIES, max(BAG_PENALTIES)), len(bias))
     return Proposal(Scorers(view, *learned, _SHARPNESS, _SHARPNESS < 0), held_out, 1.0 * tolls)
 
-# %% ../../nbs/stable/10_amounts.ipynb #eeb23f74
+# %% ../../nbs/stable/10_amounts.ipynb #3868889b
 def amounts(work: WorkingSet, bases: Sequence[Basis], design: Design) -> list[Proposal]:
     """Annealed scorers in the linear view, and in each kernel view."""
     proposals = [linear_amounts(work, bases[0].view.projection, design)]
     for basis in bases:
         w, bias, held_out = anneal(basis.phi, work, design)
         proposals.append(Proposal(basis.scorers(w, bias, _SHARPNESS), held_out, np.ones(len(bias))))
+    if 1 < design.n_named < MANY_SITES and bases[-1].view.centred:
+        # No fold has met a new site, and only the centred view is blind to its offset.
+        proposals[:-1] = [replace(each, tolls=each.tolls + CLEAR) for each in proposals[:-1]]
     return proposals

@@ -102,7 +102,7 @@ def deal(above: Array, patients: Array, sites: Array | None, rng: RandomState) -
         loads[fold[group]] += shares[group]
     return fold[groups]
 
-# %% ../../nbs/stable/07_likelihood.ipynb #31bd2f82
+# %% ../../nbs/stable/07_likelihood.ipynb #ca7caa12
 @dataclass(frozen=True)
 class Design:
     """What is known of the training bags, their instances aside."""
@@ -112,10 +112,11 @@ class Design:
     fold: Array
     sites: Array  # (bags, r): the site terms are these columns times a standard normal vector
     backgrounds: Array  # (bags, b): whether each bag shows a background that was found
+    n_named: int = 0  # of the sites
 
     def __getitem__(self, bags: Array) -> "Design":
         known = self.patients, self.fold, self.sites, self.backgrounds
-        return Design(self.outcome[bags], *(values[bags] for values in known))
+        return Design(self.outcome[bags], *(values[bags] for values in known), self.n_named)
 
     def showing(self, shown: Array) -> "Design":
         """With a background, which is a site whose term is free to take any size."""

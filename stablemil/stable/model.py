@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['Background', 'UNDECIDED', 'ROLES', 'Equation', 'margins', 'score_instances', 'treatment', 'Controls', 'cause_share',
-           'Fit', 'describe', 'roles', 'evidence_table']
+           'shared_level', 'Fit', 'describe', 'roles', 'evidence_table']
 
-# %% ../../nbs/stable/12_model.ipynb #eaf43802
+# %% ../../nbs/stable/12_model.ipynb #7edc271d
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -14,7 +14,7 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from ..core.kernels import blocks
+from ..core.kernels import bag_maxima, blocks
 from ..core.parallel import map_bags
 from stablemil.core.several_classes import (
     ASSOCIATED_FROM,
@@ -25,14 +25,15 @@ from stablemil.core.several_classes import (
 from ..data.bags import Array, Bags
 from .likelihood import WEAK
 from .scorers import Kernel, Scorers, scan, score, sharpness_of, with_one_more
+from .settings import FAINT
 
-# %% ../../nbs/stable/12_model.ipynb #0f8fdea9
+# %% ../../nbs/stable/12_model.ipynb #bec1a75c
 @dataclass(frozen=True)
 class Equation:
     """η = intercept + Σ weight · pool(f), at a site of no particular look."""
 
     scorers: tuple[Scorers, ...]
-    weights: Array  # one for each scorer, above zero
+    weights: Array  # one for each scorer, none below zero
     intercept: float
 
     def eta(self, pooled: Array) -> Array:
@@ -110,6 +111,18 @@ def cause_share(scores: Array, shares: Array, owners: Array, positive: Array) ->
     best = np.argmax(p - 2 * n)
     return float(np.clip((p[best] - n[best]) / max(1 - n[best], 1e-9), 0, 0.9))
 
+# %% ../../nbs/stable/12_model.ipynb #572d2d3c
+def shared_level(scores: Array, shares: Array, owners: Array, positive: Array) -> float:
+    """The score up to which negative bags hold such instances too. It may be infinite."""
+    in_positive, half = positive[owners], cause_share(scores, shares, owners, positive) / 2
+    order = np.argsort(-scores)
+    p = np.cumsum((shares * in_positive)[order]) / positive.sum()
+    n = np.cumsum((shares * ~in_positive)[order]) / (~positive).sum()
+    if n[np.searchsorted(p, half)] > 2 * FAINT * half:  # even the most telling half of the causes
+        return np.inf
+    tops = bag_maxima(scores, np.bincount(owners))
+    return float(np.quantile(tops[~positive], 1 - 2 * FAINT))
+
 # %% ../../nbs/stable/12_model.ipynb #8e02965f
 Background = Literal["none", "set aside", "unresolved"]
 
@@ -172,10 +185,10 @@ def roles(fit: Fit, scores: Array, association: Array, turns_most: Array) -> Arr
     tests = [decides & is_undecided, decides, is_associated & is_refuted, is_associated]
     return ROLES[np.select(tests, range(4), 4)]
 
-# %% ../../nbs/stable/12_model.ipynb #8002d01f
+# %% ../../nbs/stable/12_model.ipynb #f02a597c
 def _measure(fit: Fit, controls: Controls, copies: Array, device: str, bags: Bags) -> Array:
     by_fold = score(fit.equation.scorers, device, bags)
-    f = by_fold.mean(axis=-1, keepdims=True)  # a fold of -1 is judged by the mean model
+    f = fit.equation.mean_scores(bags, device)[..., None]  # the last model, so that of fold -1
     calls = controls.calls(fit.equation, np.concatenate([by_fold, f], axis=-1), copies)
     association = score([fit.association], device, bags)[:, 0, 0]
     return np.column_stack([fit.equation.alone(f[..., 0]), association, calls])

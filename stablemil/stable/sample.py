@@ -34,15 +34,15 @@ from ..data.bags import Array, Bags
 from .scorers import Kernel, Projection, Scorers, less_medians, onto_sphere, pool
 from .settings import FAINT, FEWEST, N_FOLDS, NEIGHBOURHOOD, SAMPLE, Settings
 
-# %% ../../nbs/stable/08_sample.ipynb #26e18826
+# %% ../../nbs/stable/08_sample.ipynb #ef089f35
 def random_rows(bags: Bags, budget: int, rng: RandomState) -> Array:
     """All row numbers if the `budget` allows, or else equally many of each bag, at random."""
-    counts = even_rows(bags.sizes, max(budget, 2 * FEWEST * len(bags)))[1]
+    counts = even_rows(bags.sizes, max(budget, 4 * FEWEST * len(bags)))[1]
     choose = np.random.default_rng(rng.randint(2**31 - 1)).choice
     drawn = [np.sort(choose(n, k, False)) for n, k in zip(bags.sizes, counts, strict=True)]
     return np.concatenate(drawn) + bags.offsets[:-1].repeat(counts)
 
-# %% ../../nbs/stable/08_sample.ipynb #72a9df99
+# %% ../../nbs/stable/08_sample.ipynb #1d8aaaa2
 class WorkingSet:
     """The instances that a fit holds, bag by bag: `typical` rows, and those that screens picked.
 
@@ -55,10 +55,12 @@ class WorkingSet:
         picked = np.concatenate([typical[:0], *(each.ravel() for each in picks)])
         rows = np.union1d(typical, picked)
         owners = np.searchsorted(bags.offsets, rows, "right") - 1
-        self.is_picked = np.isin(rows, picked)
-        n_picked, n_others = (np.bincount(owners, s) for s in (self.is_picked, ~self.is_picked))
-        counts = np.where(self.is_picked, 1, ((bags.sizes - n_picked) / n_others.clip(1))[owners])
+        is_picked = np.isin(rows, picked)
+        n_picked, n_others = (np.bincount(owners, s) for s in (is_picked, ~is_picked))
+        counts = np.where(is_picked, 1, ((bags.sizes - n_picked) / n_others.clip(1))[owners])
         self.shares = counts / np.bincount(owners, counts)[owners]
+        # Drawn by their interest, the picks are as likely as all the other rows together.
+        self.interest = 1 + is_picked * n_others.sum() / max(n_picked.sum(), 1)
         self.table, self.sizes, self.device = gather(bags, rows), np.bincount(owners), device
         self.bags = Segments(self.sizes, device)
         self.hints = [np.searchsorted(rows, each[:, 0]) for each in picks]
@@ -89,7 +91,7 @@ def scale_features(bags: Bags, above: Array, settings: Settings) -> Projection:
     is_whole = bags.n_instances <= settings.max_instances  # what is sampled needs the speed more
     return Projection(centre, factor, np.empty(0, np.float64 if is_whole else np.float32))
 
-# %% ../../nbs/stable/08_sample.ipynb #001f8e43
+# %% ../../nbs/stable/08_sample.ipynb #bdfce2bb
 def typical_length(z: Tensor) -> float:
     """The root mean square of the rows' lengths, which a few wild ones do not move."""
     squared = z.double().square().sum(1)
@@ -103,7 +105,7 @@ def project(
     """The projection on `count` leading axes, and z, in which a typical instance has length 1."""
     axes = np.eye(len(scaling.centre)) if len(scaling.centre) <= count else None
     if axes is None:
-        table = work.table[work.draw(SAMPLE, rng, 1 + work.is_picked / FAINT)]
+        table = work.table[work.draw(SAMPLE, rng, work.interest)]
         if sparse.issparse(table) and np.prod(table.shape) > 2**23:  # too large to be centred
             sample = table.multiply(scaling.factor).tocsr()
         else:
@@ -151,7 +153,7 @@ def kernel_gamma(points: Tensor) -> float:
     nearby, variance = local_scales(points, points, neighbours).mean(), total_variance(points)
     return 1 / min(1.25 * variance, 2 * float(nearby)) if variance > 1e-9 else 1.0
 
-# %% ../../nbs/stable/08_sample.ipynb #1e111f11
+# %% ../../nbs/stable/08_sample.ipynb #3f8ccc74
 def gaps(points: Tensor, centres: Tensor) -> Tensor:
     """The squared distance from each point to the nearest of the `centres`."""
     parts = (points[rows] for rows in blocks(len(points), len(centres), points.device))
@@ -168,7 +170,7 @@ def make_basis(
     gamma = kernel_gamma(points[work.draw(SAMPLE // 8, rng)].double())
     first = work.draw(1 + count // 2, rng)
     lack = gaps(points, points[first]).double().cpu().numpy() ** 2 + 1e-12
-    rows = np.union1d(first, work.draw(count - len(first), rng, lack))
+    rows = np.union1d(first, work.draw(count - len(first), rng, lack * work.interest))
     return Basis(Kernel(projection, centred, radius, np.empty(0), gamma), points).at(rows)
 
 # %% ../../nbs/stable/08_sample.ipynb #7a114d2f

@@ -126,7 +126,7 @@ class Kernel:
             f[rows] = (left @ centres.T).clamp_(-60, 0).exp2_() @ weights
         return f
 
-# %% ../../nbs/stable/06_scorers.ipynb #1d6d25c9
+# %% ../../nbs/stable/06_scorers.ipynb #988814b8
 @dataclass(frozen=True)
 class Scorers:
     """Scoring functions f that are linear in one view, each as every fold's model learned it."""
@@ -139,7 +139,7 @@ class Scorers:
 
     def __getitem__(self, chosen: Any) -> "Scorers":
         parts = self.bias[chosen], self.sharpness[chosen], self.counts[chosen]
-        return Scorers(self.view, self.coefficients[:, chosen], *parts)
+        return Scorers(self.view, self.coefficients[:, chosen].copy(), *parts)
 
     def averaged(self) -> "Scorers":
         """The mean of the folds' models, as one."""

@@ -38,12 +38,12 @@ def looks(z: Tensor, work: WorkingSet) -> Tensor:
     ratios, axes = torch.linalg.eigh(u.T @ u / len(u))
     return u @ axes * (1 - LOOK_FROM / ratios.clamp(min=LOOK_FROM)).sqrt()
 
-# %% ../../nbs/stable/09_sites.ipynb #c4fde3d6
+# %% ../../nbs/stable/09_sites.ipynb #15fefe7c
 def site_terms(look: Tensor, named: Array | None, rng: RandomState) -> Array:
     """(bags, r) columns Z, such that ZZᵀ is the covariance of the bags' site terms."""
     points = onto_sphere(look, LOOK_SIZE**0.5).cpu().numpy()
     some = rng.permutation(len(points))[: 2 * int(SAMPLE**0.5)]
-    likeness = np.exp(1.5 * (points @ points[some].T - 1))  # 1 for equal looks, 0.2 for unrelated
+    likeness = np.exp(points @ points[some].T - 1)  # 1 for equal looks, and 1 / e for unrelated
     variances, axes = np.linalg.eigh(likeness[some])
     kept = variances > 1e-6 * variances[-1]
     z = likeness @ (axes[:, kept] / np.sqrt(variances[kept]))
@@ -61,18 +61,21 @@ def cut_in_two(values: Array) -> tuple[Array, Array]:
     cuts = np.take_along_axis(ordered, explained.argmax(axis=0)[None], 0)
     return values > cuts, explained.max(axis=0) / (np.square(x).sum(axis=0) + 1e-12)
 
-# %% ../../nbs/stable/09_sites.ipynb #ce93a4fb
+# %% ../../nbs/stable/09_sites.ipynb #f1c75872
 def find_suspect(held_out: Array, design: Design) -> Array | None:
-    """The bags that show something which goes with the outcome, but for exceptions on both sides."""
+    """The bags that show something which goes with the outcome, with exceptions on both sides."""
     shown, crispness = cut_in_two(held_out)
     above = design.above[:, None]
     has_exceptions = (shown & ~above).any(axis=0) & (~shown & above).any(axis=0)
-    links = np.array([lead(each, design.above, design.patients) for each in shown.T])
-    is_suspect = (crispness > TWO_VALUED) & (links > CLEAR) & has_exceptions
-    return shown[:, (crispness * links * is_suspect).argmax()] if is_suspect.any() else None
+    crisp = np.flatnonzero((crispness > TWO_VALUED) & has_exceptions)
+    links = {k: lead(shown[:, k], design.above, design.patients) for k in crisp}
+    linked = [k for k in crisp if links[k] > CLEAR]
+    # An amount that explains its own exceptions comes in degrees, and is no background.
+    linked = [k for k in linked if not explains_exceptions(held_out[:, k], shown[:, k], design)]
+    return shown[:, max(linked, key=lambda k: crispness[k] * links[k])] if linked else None
 
-# %% ../../nbs/stable/09_sites.ipynb #af06f891
+# %% ../../nbs/stable/09_sites.ipynb #f496a752
 def explains_exceptions(scores: Array, shown: Array, design: Design) -> bool:
-    """Whether held-out `scores` tell the outcome among the bags that show a suspect, and the rest."""
+    """Whether held-out `scores` tell the outcome where a suspect is shown, and where it is not."""
     leads = [lead(scores[s], design.above[s], design.patients[s]) for s in (shown, ~shown)]
-    return min(leads) > 0 and sum(leads) / np.sqrt(2) > CLEAR - 1
+    return min(leads) > 0 and sum(leads) / np.sqrt(2) > CLEAR
