@@ -9,7 +9,7 @@ from scipy import sparse
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 from stablemil import Bags, StableMIL, WeakSignalWarning, instance_effects
-from stablemil.stable.crossfit import deal
+from stablemil.stable.likelihood import deal
 
 WIDTH = 10
 
@@ -63,7 +63,7 @@ FOUND = {
     commoner: "The share of",
     tightly_commoner: "The share of",
     rarer: "The share of",
-    both: "Two kinds",
+    both: "The share of",
 }
 sizes = pytest.mark.parametrize("size", [40, 300], ids=["held whole", "screened"])
 

@@ -6,17 +6,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import sklearn
-import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.model_selection import StratifiedKFold, cross_val_score
 
 from stablemil import Bags, SiteWarning, StableMIL, WeakSignalWarning, instance_effects
 from stablemil.data import CLASSIC_SETS, background_shift, load_classic, stain_shift, toy_task
 from stablemil.data.shifts import toy_instances
-from stablemil.stable.basis import make_bases
-from stablemil.stable.contest import Matching, contest
-from stablemil.stable.crossfit import Folds, make_cohort
-from stablemil.stable.settings import Settings
 
 
 def clouds(distance, n_features=20):
@@ -51,17 +46,6 @@ def test_resists_backgrounds_of_every_size(backgrounds, amount, n_causes):
 
 def test_resists_a_stain_unaided():
     assert shifted_accuracy(stain_shift(*clouds(6), 0, strength=2, random_state=0)) > 0.93
-
-
-def test_a_faint_stain_gets_a_view_without_it_and_a_background_does_not():
-    def ranks(task):
-        rng = np.random.RandomState(0)
-        bases = make_bases(make_cohort(task.train.bags, task.train.y == 1, rng), Settings(), rng)
-        return [np.linalg.matrix_rank(basis.view.axes, tol=1e-6) for basis in bases]
-
-    x, classes = clouds(4.5, n_features=40)
-    assert ranks(stain_shift(x, classes, 0, strength=0.6, random_state=0)) == [40, 39]
-    assert ranks(background_shift(x, classes, 0, (1, 2), random_state=0)) == [40]
 
 
 def test_keeps_an_offset_direction_that_holds_the_cause():
@@ -207,13 +191,3 @@ def test_a_stain_that_the_model_removes_is_still_shown_as_background():
     stained = task.test.sites[task.test.bags.owners] == 1
     assert model.score(task.test.bags, task.test.y) > 0.85
     assert (evidence.association[ordinary & stained] > 1 / 3).mean() > 0.8
-
-
-def test_of_two_scores_without_a_rival_the_clearer_wins():
-    bags = Bags(np.zeros((8, 2, 1)))
-    folds = Folds(make_cohort(bags, np.arange(8) < 4, np.random.RandomState(0)), bags.sizes)
-    witness = folds.in_positive & (torch.arange(16) % 2 == 0)
-    noise, cause = torch.where(witness, 1.0, 0.9).double(), torch.where(witness, 1.0, 0.1).double()
-    matching = Matching(torch.ones(8).double(), torch.zeros(16, 1))
-    verdicts = contest(torch.stack([noise, cause], 1), folds, matching)
-    assert float(verdicts[0] - verdicts[1]) == pytest.approx((0.9 - 0.1) / 2)

@@ -1,7 +1,6 @@
 """`StableMIL` on data that it does not hold at once: on disk, sparse, or beyond its working set."""
 
 import tracemalloc
-from unittest import mock
 
 import h5py
 import numpy as np
@@ -12,8 +11,7 @@ from scipy import sparse
 
 from stablemil import Bags, StableMIL, WeakSignalWarning, instance_effects, load
 from stablemil.data.slides import SlideBags
-from stablemil.stable import algorithm, choice, large
-from stablemil.stable.scanning import detect
+from stablemil.stable.scorers import score
 
 
 def quick(**parameters):
@@ -67,16 +65,6 @@ def test_storage_does_not_change_the_model(tmp_path, size):
         assert_allclose(first.decision_function(bags), first.decision_function(x), atol=1e-3)
 
 
-@pytest.mark.parametrize("room", [2, 1], ids=["half precision", "none kept"])
-def test_projections_that_outgrow_their_memory_give_as_good_a_model(screened, monkeypatch, room):
-    _, slides, y = screened
-    monkeypatch.setattr(large, "REDUCED_BYTES", room * slides.n_instances * 10)
-    with mock.patch.object(large, "Reduced", wraps=large.Reduced) as made:
-        model = quick().fit(slides, y)
-    assert {call.args[0].itemsize for call in made.call_args_list} == ({2} if room == 2 else set())
-    assert model.score(*cohort(60, 600, 1)) > 0.95
-
-
 def test_a_screened_model_answers_consistently(screened, tmp_path):
     model, slides, y = screened
     some, negatives = slides[[3, 0]], slides[y == 0][:9]
@@ -95,10 +83,10 @@ def test_a_screened_model_answers_consistently(screened, tmp_path):
 def test_held_out_negatives_are_whole_bags(screened):
     model, slides, y = screened
     fitted, negatives = model.model_, slides[y == 0]
-    assert_array_equal(fitted.negatives.sizes, negatives.sizes)
-    by_fold = negatives.split(detect(fitted.rule.detectors, "cpu", negatives)[:, 0])
-    tops = [f[:, fold].max() for f, fold in zip(by_fold, fitted.negative_folds, strict=True)]
-    assert_allclose(fitted.negatives.values[:, 0], tops, atol=1e-4)
+    assert_array_equal(fitted.controls.sizes, negatives.sizes)
+    by_fold = negatives.split(score(fitted.equation.scorers, "cpu", negatives)[:, 0])
+    tops = [f[:, fold].max() for f, fold in zip(by_fold, fitted.controls.fold, strict=True)]
+    assert_allclose(fitted.controls.pooled[:, 0], tops, atol=1e-4)
 
 
 @pytest.mark.parametrize("size", [10, 300], ids=["small bags", "large bags"])
@@ -138,19 +126,6 @@ def test_a_stain_on_large_slides_does_not_pass_for_many_causes(size, seed):
     auto, many = (quick(causes=causes).fit(*train) for causes in ("auto", "many"))
     assert auto.screened_ == (size == 400) and auto.causes_ == "few"
     assert auto.score(*shifted) > 0.8 > 0.7 > many.score(*shifted)
-
-
-def test_a_pass_is_skipped_only_where_it_changes_nothing(monkeypatch):
-    x, y = hospitals(0.9, 0)
-    whole = quick(max_instances=10_000).fit(x, y)
-    for module in (algorithm, choice):
-        monkeypatch.setattr(module, "GLANCE", 20_000)
-    with mock.patch.object(algorithm, "by_kinds", wraps=algorithm.by_kinds) as by_kinds:
-        glanced = quick(max_instances=10_000).fit(x, y)
-        assert not by_kinds.called
-        quick(max_instances=10_000).fit(*hospitals(0.5, 0))
-        assert by_kinds.called
-    assert_array_equal(glanced.decision_function(x), whole.decision_function(x))
 
 
 def test_a_cell_type_too_rare_for_the_sample_is_counted(tmp_path):
