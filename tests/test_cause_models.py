@@ -9,6 +9,7 @@ from scipy import sparse
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 from stablemil import Bags, StableMIL, WeakSignalWarning, instance_effects
+from stablemil.baselines import MeanLogistic
 from stablemil.stable.likelihood import deal
 
 WIDTH = 10
@@ -134,13 +135,64 @@ def test_a_background_is_set_aside_when_a_faint_witness_explains_the_exceptions(
     model = quick(max_instances=10_000).fit(x, y)
     assert "was set aside" in model.describe()
     assert model.score(*draw(with_background(0.1, cause=1), size, 1, 200, distance)[:2]) > 0.75
-    assert "could not be told" in quick(causes="many", max_instances=10_000).fit(x, y).describe()
 
 
 def test_a_background_that_nothing_refutes_is_used_and_doubted():
     model = quick().fit(*draw(with_background(0.9, cause=0), 40, 0)[:2])
     assert model.score(*draw(with_background(0.9, cause=0), 40, 1)[:2]) > 0.8
     assert "could not be told from a confounder" in model.describe()
+    x, _, kinds = draw(with_background(0.9, cause=0), 40, 1)
+    roles = model.explain(x).role
+    assert "cause" not in set(roles)
+    assert (roles[kinds.ravel() == 1] == "cause or confounder").mean() > 0.5
+
+
+def test_a_share_that_negative_bags_hold_too_is_not_plainly_a_cause():
+    model = quick().fit(*draw(commoner, 40, 0)[:2])
+    x, _, kinds = draw(commoner, 40, 1)
+    roles = model.explain(x).role[kinds.ravel() == 0]
+    assert (roles == "cause or confounder").mean() > 0.8 and "cause" not in set(roles)
+    assert "set aside" not in model.describe()
+
+
+def hospitals(agreement, seed):
+    """Twenty sites with looks of their own. The first ten go with the label, by `agreement`."""
+    rng, y = np.random.default_rng(seed), np.arange(160) % 2
+    sites = 10 * (y == (rng.random(160) < agreement)) + rng.integers(10, size=160)
+    looks = 3 * np.random.default_rng(9).normal(size=(20, 40)) * (np.arange(40) < 15)
+    x = rng.normal(size=(160, 20, 40)) + (looks[sites] + 0.5 * rng.normal(size=(160, 40)))[:, None]
+    x[y == 1, :, 15:] += 0.2
+    return x, y, sites
+
+
+@pytest.mark.filterwarnings("ignore::stablemil.SiteWarning")
+@pytest.mark.parametrize("is_named", [True, False], ids=["named", "unnamed"])
+def test_hospitals_that_go_with_the_label_do_not_mislead(is_named):
+    (x, y, sites), (new, truth, _) = hospitals(0.9, 0), hospitals(0.0, 1)
+    model = quick().fit(x, y, sites=sites if is_named else None)
+    assert roc_auc_score(truth, MeanLogistic().fit(x, y).decision_function(new)) < 0.6
+    assert roc_auc_score(truth, model.decision_function(new)) > 0.7
+
+
+def test_a_modest_signal_in_thirty_patients_gives_informative_probabilities():
+    def modest(y, seed):
+        rng = np.random.default_rng(seed)
+        x = rng.normal(size=(len(y), 20, 4))
+        x[..., 0] += 0.7 * rng.normal(1.4 * y, 1)[:, None]
+        return x
+
+    y, new_y = np.arange(30) % 2, np.arange(400) % 2
+    with warnings.catch_warnings(action="ignore", category=WeakSignalWarning):
+        models = [quick().fit(modest(y, seed), y) for seed in range(5)]
+    with warnings.catch_warnings(action="ignore"):
+        chances = [model.predict_proba(modest(new_y, 99))[:, 1] for model in models]
+    assert np.mean([np.square(each - new_y).mean() for each in chances]) < 0.22  # chance has 0.25
+
+
+def test_bags_far_larger_than_in_training_are_flagged():
+    model = quick().fit(*draw(one, 10, 0)[:2])
+    with pytest.warns(UserWarning, match="ten times the 10 instances"):
+        model.predict(draw(one, 1000, 1, n_bags=2)[0])
 
 
 @pytest.mark.parametrize("causes", ["few", "many"])

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 from stablemil import Bags, StableMIL, WeakSignalWarning, instance_effects, load
+from stablemil.baselines import MeanLogistic
 from stablemil.data.slides import SlideBags
 from stablemil.stable.scorers import score
 
@@ -123,9 +124,9 @@ def hospitals(agreement, seed, size=400):
 @pytest.mark.parametrize(("size", "seed"), [(400, 0), (400, 1), (150, 2)])
 def test_a_stain_on_large_slides_does_not_pass_for_many_causes(size, seed):
     train, shifted = hospitals(0.9, seed, size), hospitals(0.1, seed + 10, size)
-    auto, many = (quick(causes=causes).fit(*train) for causes in ("auto", "many"))
+    auto, means = quick().fit(*train), MeanLogistic().fit(*train)
     assert auto.screened_ == (size == 400) and auto.causes_ == "few"
-    assert auto.score(*shifted) > 0.8 > 0.7 > many.score(*shifted)
+    assert auto.score(*shifted) > 0.8 > 0.7 > means.score(*shifted)
 
 
 def test_a_cell_type_too_rare_for_the_sample_is_counted(tmp_path):
