@@ -3457,6 +3457,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                         'stablemil/stable/sites.py'),
                                         'stablemil.stable.sites.find_suspect': ( 'stable/sites.html#find_suspect',
                                                                                  'stablemil/stable/sites.py'),
+                                        'stablemil.stable.sites.lead_within': ( 'stable/sites.html#lead_within',
+                                                                                'stablemil/stable/sites.py'),
                                         'stablemil.stable.sites.looks': ('stable/sites.html#looks', 'stablemil/stable/sites.py'),
                                         'stablemil.stable.sites.site_terms': ('stable/sites.html#site_terms', 'stablemil/stable/sites.py')},
             'stablemil.stable.witness': { 'stablemil.stable.witness.CrossFitRidge': ( 'stable/witness.html#crossfitridge',

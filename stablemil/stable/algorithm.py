@@ -145,14 +145,14 @@ def simplest(
                 return some
     return few + many
 
-# %% ../../nbs/stable/26_algorithm.ipynb #d2908944
+# %% ../../nbs/stable/26_algorithm.ipynb #2ab31938
 def adjust(
     propose: Callable[[Design], list[Proposal]], suspect: Array | None, design: Design
 ) -> tuple[list[Proposal], Design, Background]:
     """The scorers and the design: with the suspect as a site, if its exceptions are explained."""
     if suspect is None:
         return propose(design), design, "none"
-    adjusted = design.showing(suspect)
+    adjusted = design.showing(suspect > 0)
     held_out, tolls = joined(proposals := propose(adjusted))
     if explains_exceptions(cross_weigh(held_out, adjusted, tolls), suspect, design):
         return proposals, adjusted, "set aside"

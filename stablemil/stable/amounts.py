@@ -34,7 +34,7 @@ def site_ridge(x: Tensor, y: Tensor, z: Tensor, penalties: Tensor) -> Tensor:
     roots = torch.linalg.cholesky(left + penalties[:, None, None] * torch.eye(len(left)).to(x))
     return torch.cholesky_solve(x.T @ y - explained.T @ zy, roots)[..., 0].T
 
-# %% ../../nbs/stable/10_amounts.ipynb #55f756af
+# %% ../../nbs/stable/10_amounts.ipynb #f40c83fd
 def cross_fit(vectors: Tensor, design: Design) -> Tensor:
     """(features, penalties, folds): `site_ridge` on one vector a bag, once without each fold."""
     x = vectors = vectors.double()
@@ -47,7 +47,7 @@ def cross_fit(vectors: Tensor, design: Design) -> Tensor:
     penalties = (x.var(0).sum() + 1e-9) * x.new_tensor(BAG_PENALTIES)
     trains = design.fold != np.arange(N_FOLDS)[:, None]
     w = torch.stack([site_ridge(x[rows], y[rows], z[rows], penalties) for rows in trains], -1)
-    return (vectors.T @ (axes / lengths @ w.flatten(1))).unflatten(1, w.shape[1:]) if is_wide else w
+    return (vectors.T @ (axes / lengths @ w.flatten(1))).reshape(-1, *w.shape[1:]) if is_wide else w
 
 # %% ../../nbs/stable/10_amounts.ipynb #16044c32
 def anneal(phi: Tensor, work: WorkingSet, design: Design) -> tuple[Tensor, Tensor, Array]:
@@ -72,7 +72,7 @@ def anneal(phi: Tensor, work: WorkingSet, design: Design) -> tuple[Tensor, Tenso
         biases.append(-(mean / spread).view(w.shape[1:]))
     return torch.cat(weights, 1), torch.cat(biases), np.hstack(held_out)
 
-# %% ../../nbs/stable/10_amounts.ipynb #a2b8f394
+# %% ../../nbs/stable/10_amounts.ipynb #51d37627
 _SHARPNESS = np.repeat(SHARPNESS, len(BAG_PENALTIES))
 
 
@@ -87,7 +87,8 @@ def linear_amounts(work: WorkingSet, scaling: Projection, design: Design) -> Pro
     view = Projection(scaling.centre, factor, np.empty(0, scaling.axes.dtype))
     if sparse.issparse(work.table):  # it stays sparse, and the bias takes the centre's place
         view, x = replace(view, centre=0 * view.centre), work.table.multiply(view.factor).tocoo()
-        phi = torch.sparse_coo_tensor(np.array(x.coords), x.data, x.shape, check_invariants=False)
+        cells = torch.from_numpy(np.array(x.coords))
+        phi = torch.sparse_coo_tensor(cells, x.data, x.shape, check_invariants=False)
     else:
         phi = torch.from_numpy(replace(view, axes=np.empty(0, np.float32)).scaled(work.table))
     w, bias, held_out = anneal(phi.float().to(work.device), work, design)

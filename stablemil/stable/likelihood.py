@@ -102,7 +102,7 @@ def deal(above: Array, patients: Array, sites: Array | None, rng: RandomState) -
         loads[fold[group]] += shares[group]
     return fold[groups]
 
-# %% ../../nbs/stable/07_likelihood.ipynb #ca7caa12
+# %% ../../nbs/stable/07_likelihood.ipynb #2a8af961
 @dataclass(frozen=True)
 class Design:
     """What is known of the training bags, their instances aside."""
@@ -115,8 +115,8 @@ class Design:
     n_named: int = 0  # of the sites
 
     def __getitem__(self, bags: Array) -> "Design":
-        known = self.patients, self.fold, self.sites, self.backgrounds
-        return Design(self.outcome[bags], *(values[bags] for values in known), self.n_named)
+        names = "outcome", "patients", "fold", "sites", "backgrounds"
+        return replace(self, **{name: getattr(self, name)[bags] for name in names})
 
     def showing(self, shown: Array) -> "Design":
         """With a background, which is a site whose term is free to take any size."""

@@ -43,11 +43,11 @@ WITNESS_SHARPNESS = 20.0  # instances within a twentieth of a bag's top share it
 ROUNDS = 4  # of guessing labels and fitting them, in each stage of the search
 FAINT = 0.05  # a weight, a rate or a variance below this share of the usual is as good as none
 
-# %% ../../nbs/stable/05_settings.ipynb #5a7ad9c2
+# %% ../../nbs/stable/05_settings.ipynb #872577cf
 WEIGHT_PENALTY = 8.0  # spreads the weight over alike scorers, which steadies it
 TOLL = 0.5  # the standard errors of evidence that a scorer needs to enter the sum
 CLEAR = 3.0  # standard errors above chance that noise hardly ever reaches
-SUFFICES = 0.95  # the held-out AUC from which single instances need no help
+SUFFICES = 0.9  # the held-out AUC from which single instances need no help
 
 # %% ../../nbs/stable/05_settings.ipynb #0cd2aa06
 FEWEST = 8  # instances that a screen picks from a bag, and from which a bag has a usable median

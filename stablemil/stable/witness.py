@@ -37,7 +37,7 @@ from stablemil.stable.settings import (
     WITNESS_SHARPNESS,
 )
 
-# %% ../../nbs/stable/11_witness.ipynb #20656bbc
+# %% ../../nbs/stable/11_witness.ipynb #166181c5
 class CrossFitRidge:
     """Weighted ridge regressions on instances, which leave out one fold or two."""
 
@@ -47,7 +47,7 @@ class CrossFitRidge:
         self.parts = [phi[rows] for rows in self.rows]
         self.grams = phi.new_zeros(N_FOLDS, phi.shape[1], phi.shape[1], dtype=torch.float64)
         for gram, x, rows in zip(self.grams, self.parts, self.rows, strict=True):
-            for some in blocks(*x.shape, x.device):  # long sums need double precision
+            for some in blocks(len(x), x.shape[1], x.device):  # long sums need double precision
                 gram += x[some].T @ (x[some] * self.weights[rows[some]])
         self.total = self.grams.sum(0) + INSTANCE_PENALTY * torch.eye(phi.shape[1]).to(self.grams)
         self.roots: dict[frozenset[int], Tensor] = {}
