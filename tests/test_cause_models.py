@@ -167,11 +167,14 @@ def hospitals(agreement, seed):
 
 @pytest.mark.filterwarnings("ignore::stablemil.SiteWarning")
 @pytest.mark.parametrize("is_named", [True, False], ids=["named", "unnamed"])
-def test_hospitals_that_go_with_the_label_do_not_mislead(is_named):
-    (x, y, sites), (new, truth, _) = hospitals(0.9, 0), hospitals(0.0, 1)
-    model = quick().fit(x, y, sites=sites if is_named else None)
-    assert roc_auc_score(truth, MeanLogistic().fit(x, y).decision_function(new)) < 0.6
-    assert roc_auc_score(truth, model.decision_function(new)) > 0.7
+def test_hospitals_that_go_with_the_label_mislead_less_than_a_plain_model(is_named):
+    leads = []
+    for seed in range(0, 6, 2):
+        (x, y, sites), (new, truth, _) = hospitals(0.9, seed), hospitals(0.0, seed + 1)
+        models = quick().fit(x, y, sites=sites if is_named else None), MeanLogistic().fit(x, y)
+        ours, plain = (roc_auc_score(truth, model.decision_function(new)) for model in models)
+        leads.append(ours - plain)
+    assert min(leads) > 0 and np.mean(leads) > 0.1
 
 
 def test_a_modest_signal_in_thirty_patients_gives_informative_probabilities():

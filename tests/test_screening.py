@@ -141,7 +141,7 @@ def test_a_cell_type_too_rare_for_the_sample_is_counted(tmp_path):
     assert auto.causes_ == "many" and auto.score(x, y) > 0.9 > few.score(x, y)
     auto.save(tmp_path / "model")
     roles = load(tmp_path / "model").explain(x[1:2]).role
-    is_rare = x[1, roles == "cause", 0] > 4.5
+    is_rare = x[1, roles == "cause or confounder", 0] > 4.5  # negative samples hold them too
     assert is_rare.all() and len(is_rare) >= 5
 
 
