@@ -171,7 +171,7 @@ def _what_is_done(method: Any, is_hopeless: bool) -> str:
         return "A method that ignores sites may learn them in place of the cause."
     if not getattr(method, "_uses_sites", False):
         return f"This {name} ignores sites, so it may learn them in place of the cause."
-    return f"{name} adjusts for the sites; judge it on some that it was not fitted on."
+    return f"{name} adjusts for the sites, and only held-out sites can show how well."
 
 
 def _sites(sites: Array, labels: Array, method: Any) -> list[str]:

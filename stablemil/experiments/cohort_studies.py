@@ -259,7 +259,8 @@ def _weigher(study: algorithm.Study, rng: RandomState) -> Callable[..., Equation
         def propose(design: Design) -> list[Proposal]:
             if (key := design.backgrounds.size) not in learned:
                 learned[key] = amounts(study.work, study.bases, design)
-            return algorithm.simplest(*choose(few, learned[key]), design, study.work)
+            some, many = choose(few, learned[key])
+            return algorithm.simplest(some, many, design, study.work) if adjusts else some + many
 
         proposals, design, _ = algorithm.adjust(propose, suspect if adjusts else None, study.design)
         return algorithm.weigh(proposals, design, study)[0]
