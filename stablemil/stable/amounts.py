@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['site_ridge', 'cross_fit', 'anneal', 'linear_amounts', 'amounts']
 
-# %% ../../nbs/stable/10_amounts.ipynb #09ecaf59
+# %% ../../nbs/stable/10_amounts.ipynb #c2204b7b
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -72,7 +73,7 @@ def anneal(phi: Tensor, work: WorkingSet, design: Design) -> tuple[Tensor, Tenso
         biases.append(-(mean / spread).view(w.shape[1:]))
     return torch.cat(weights, 1), torch.cat(biases), np.hstack(held_out)
 
-# %% ../../nbs/stable/10_amounts.ipynb #51d37627
+# %% ../../nbs/stable/10_amounts.ipynb #f035f71f
 _SHARPNESS = np.repeat(SHARPNESS, len(BAG_PENALTIES))
 
 
@@ -91,7 +92,9 @@ def linear_amounts(work: WorkingSet, scaling: Projection, design: Design) -> Pro
         phi = torch.sparse_coo_tensor(cells, x.data, x.shape, check_invariants=False)
     else:
         phi = torch.from_numpy(replace(view, axes=np.empty(0, np.float32)).scaled(work.table))
-    w, bias, held_out = anneal(phi.float().to(work.device), work, design)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+        w, bias, held_out = anneal(phi.float().to(work.device), work, design)
     learned = w.cpu().numpy(), bias.double().cpu().numpy()
     tolls = np.resize(np.less(BAG_PENALTIES, max(BAG_PENALTIES)), len(bias))
     return Proposal(Scorers(view, *learned, _SHARPNESS, _SHARPNESS < 0), held_out, 1.0 * tolls)
