@@ -112,7 +112,7 @@ def test_what_may_be_a_confounder_is_shown_and_never_as_a_cause(stained, report)
     assert 'class="found"' not in page.source and 'class="either"' in page.source
     maps = np.array(page.pictures("Map of roles"))
     assert (maps == findings.EITHER).sum() == count and not (maps == findings.CAUSE).any()
-    assert page.pictures("Share of causes or confounders in each bag")
+    assert 'alt="Share of causes or confounders in each bag' in page.source
 
 
 def test_out_of_fold_shares_say_when_they_may_be_of_confounders(stained):
