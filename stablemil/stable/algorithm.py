@@ -6,7 +6,7 @@
 __all__ = ['Study', 'survey', 'witnesses', 'second_screen', 'prepare', 'joined', 'simplest', 'adjust', 'weigh', 'conclude',
            'learn']
 
-# %% ../../nbs/stable/26_algorithm.ipynb #a7da0038
+# %% ../../nbs/stable/26_algorithm.ipynb #99f66b3a
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -41,7 +41,7 @@ from stablemil.stable.sample import (
     scale_features,
 )
 from .scorers import Projection, held_out_scores, scan, score
-from .settings import FAINT, FEWEST, SUFFICES, Settings
+from .settings import FAINT, FEWEST, LOOK_FROM, MANY_SITES, SUFFICES, Settings
 from .sites import explains_exceptions, find_suspect, looks, site_terms
 from stablemil.stable.witness import (
     CrossFitRidge,
@@ -66,7 +66,7 @@ class Study:
     means: Array  # of each bag's projected instances
     design: Design
 
-# %% ../../nbs/stable/26_algorithm.ipynb #9fe70eb5
+# %% ../../nbs/stable/26_algorithm.ipynb #0ae82918
 def survey(
     bags: Bags,
     work: WorkingSet,
@@ -82,8 +82,10 @@ def survey(
     beyond_chance = means.var(axis=0).sum() - np.mean(1 / work.sizes)  # all variance is about 1
     views = (False, True) if look.any() or beyond_chance > 2 * FAINT else (False,)
     bases = [make_basis(work, projection, z, view, settings.n_landmarks, rng) for view in views]
-    sites, n_named = site_terms(look, named, rng), 0 if named is None else named.max() + 1
-    return Study(bags, work, bases, means, replace(design, sites=sites, n_named=n_named))
+    has_few_sites = named is not None and 1 < named.max() + 1 < MANY_SITES  # so none is held out
+    exposure = has_few_sites * min(1.0, float(look.square().mean()) / LOOK_FROM)
+    design = replace(design, sites=site_terms(look, named, rng), exposure=exposure)
+    return Study(bags, work, bases, means, design)
 
 # %% ../../nbs/stable/26_algorithm.ipynb #ead60d1c
 def witnesses(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['site_ridge', 'cross_fit', 'anneal', 'linear_amounts', 'amounts']
 
-# %% ../../nbs/stable/10_amounts.ipynb #c2204b7b
+# %% ../../nbs/stable/10_amounts.ipynb #0281ca20
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,7 +21,7 @@ from ..data.bags import Array
 from .likelihood import Design
 from .sample import Basis, Proposal, WorkingSet
 from .scorers import Projection, Scorers
-from .settings import BAG_PENALTIES, CLEAR, CREDIT, MANY_SITES, N_FOLDS, SHARPNESS
+from .settings import BAG_PENALTIES, CLEAR, CREDIT, N_FOLDS, SHARPNESS
 
 # %% ../../nbs/stable/10_amounts.ipynb #567f4d7f
 def site_ridge(x: Tensor, y: Tensor, z: Tensor, penalties: Tensor) -> Tensor:
@@ -50,7 +50,7 @@ def cross_fit(vectors: Tensor, design: Design) -> Tensor:
     w = torch.stack([site_ridge(x[rows], y[rows], z[rows], penalties) for rows in trains], -1)
     return (vectors.T @ (axes / lengths @ w.flatten(1))).reshape(-1, *w.shape[1:]) if is_wide else w
 
-# %% ../../nbs/stable/10_amounts.ipynb #16044c32
+# %% ../../nbs/stable/10_amounts.ipynb #dae103e5
 def anneal(phi: Tensor, work: WorkingSet, design: Design) -> tuple[Tensor, Tensor, Array]:
     """Scorers on the features `phi`, for poolings from the mean to nearly the maximum.
 
@@ -66,14 +66,14 @@ def anneal(phi: Tensor, work: WorkingSet, design: Design) -> tuple[Tensor, Tenso
         scores = phi @ w.flatten(1)
         mean = shares @ scores / len(work.sizes)
         spread = (shares @ (scores - mean).square() / len(work.sizes)).sqrt() + 1e-12
-        scores = work.own(((scores - mean) / spread).unflatten(1, w.shape[1:]))
+        scores = work.own(((scores - mean) / spread).reshape(-1, *w.shape[1:]))
         held_out.append(work.pool(scores, sharpness))
         f = scores[:, design.evidence(held_out[-1]).argmax()]
         weights.append(w / spread.view(w.shape[1:]))
         biases.append(-(mean / spread).view(w.shape[1:]))
     return torch.cat(weights, 1), torch.cat(biases), np.hstack(held_out)
 
-# %% ../../nbs/stable/10_amounts.ipynb #f035f71f
+# %% ../../nbs/stable/10_amounts.ipynb #d3c3fc79
 _SHARPNESS = np.repeat(SHARPNESS, len(BAG_PENALTIES))
 
 
@@ -89,7 +89,8 @@ def linear_amounts(work: WorkingSet, scaling: Projection, design: Design) -> Pro
     if sparse.issparse(work.table):  # it stays sparse, and the bias takes the centre's place
         view, x = replace(view, centre=0 * view.centre), work.table.multiply(view.factor).tocoo()
         cells = torch.from_numpy(np.array(x.coords))
-        phi = torch.sparse_coo_tensor(cells, x.data, x.shape, check_invariants=False)
+        values = torch.from_numpy(x.data)
+        phi = torch.sparse_coo_tensor(cells, values, x.shape, check_invariants=False)
     else:
         phi = torch.from_numpy(replace(view, axes=np.empty(0, np.float32)).scaled(work.table))
     with warnings.catch_warnings():
@@ -99,14 +100,14 @@ def linear_amounts(work: WorkingSet, scaling: Projection, design: Design) -> Pro
     tolls = np.resize(np.less(BAG_PENALTIES, max(BAG_PENALTIES)), len(bias))
     return Proposal(Scorers(view, *learned, _SHARPNESS, _SHARPNESS < 0), held_out, 1.0 * tolls)
 
-# %% ../../nbs/stable/10_amounts.ipynb #3868889b
+# %% ../../nbs/stable/10_amounts.ipynb #bae3f5df
 def amounts(work: WorkingSet, bases: Sequence[Basis], design: Design) -> list[Proposal]:
     """Annealed scorers in the linear view, and in each kernel view."""
     proposals = [linear_amounts(work, bases[0].view.projection, design)]
     for basis in bases:
         w, bias, held_out = anneal(basis.phi, work, design)
         proposals.append(Proposal(basis.scorers(w, bias, _SHARPNESS), held_out, np.ones(len(bias))))
-    if 1 < design.n_named < MANY_SITES and bases[-1].view.centred:
-        # No fold has met a new site, and only the centred view is blind to its offset.
-        proposals[:-1] = [replace(each, tolls=each.tolls + CLEAR) for each in proposals[:-1]]
+    if bases[-1].view.centred:  # only that view is blind to a new site's offset
+        extra = CLEAR * design.exposure
+        proposals[:-1] = [replace(each, tolls=each.tolls + extra) for each in proposals[:-1]]
     return proposals

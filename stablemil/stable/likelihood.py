@@ -102,7 +102,7 @@ def deal(above: Array, patients: Array, sites: Array | None, rng: RandomState) -
         loads[fold[group]] += shares[group]
     return fold[groups]
 
-# %% ../../nbs/stable/07_likelihood.ipynb #2a8af961
+# %% ../../nbs/stable/07_likelihood.ipynb #1f7282af
 @dataclass(frozen=True)
 class Design:
     """What is known of the training bags, their instances aside."""
@@ -112,7 +112,7 @@ class Design:
     fold: Array
     sites: Array  # (bags, r): the site terms are these columns times a standard normal vector
     backgrounds: Array  # (bags, b): whether each bag shows a background that was found
-    n_named: int = 0  # of the sites
+    exposure: float = 0.0  # from 0 to 1: how far a new site could move scores, unseen by any fold
 
     def __getitem__(self, bags: Array) -> "Design":
         names = "outcome", "patients", "fold", "sites", "backgrounds"
