@@ -28,5 +28,7 @@ if __name__ == "__main__":
         if bags.instance_labels is not None:
             truth = bags.instance_labels > 0
             line += f", F1 of cause {f1_score(truth, roles == 'cause'):.2f}"
+            drives = roles.str.startswith("cause")
+            line += f" and with 'cause or confounder' {f1_score(truth, drives):.2f}"
             line += f", true causes called background {(roles[truth] == 'background').mean():.1%}"
         print(line, roles.value_counts().to_dict(), flush=True)
