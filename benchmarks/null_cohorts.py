@@ -48,9 +48,8 @@ if __name__ == "__main__":
         rows = []
         for seed in range(N_COHORTS):
             kind = KINDS[seed % len(KINDS)]
-            found = cross_val_explain(
-                METHODS[name], *null_cohort(kind, np.random.default_rng(seed))
-            )
+            bags, y, patients, sites = null_cohort(kind, np.random.default_rng(seed))
+            found = cross_val_explain(METHODS[name], bags, y, groups=patients, sites=sites)
             rows.append({"kind": kind, "p": found.p_value})
         table = pd.DataFrame(rows)
         by_kind = (table.p < 0.05).groupby(table.kind).sum().to_dict()
