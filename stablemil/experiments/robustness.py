@@ -57,7 +57,7 @@ def robustness_task(source: str, shift: str, case: int, seed: int, small: bool =
         tests = _first(task.test, n_test), _first(task.unshifted, n_test)
         return Task(_first(task.train, n_train), *tests)
     options |= {"n_train": n_train, "n_test": n_test}
-    if small:  # or so few bags may leave each site with one class
+    if small and shift in _SHAPES:  # or these few bags leave each site with one class
         options["agreement"] = 0.7
     stain = partial(stain_shift, x, classes, cause, **options)
     background = partial(background_shift, x, classes, cause, **options)
