@@ -4,13 +4,15 @@
 
 # %% auto #0
 __all__ = ['BLOCK_NUMBERS', 'Points', 'Segments', 'bag_maxima', 'top_rows', 'resolve_device', 'as_tensor', 'own_precision',
-           'blocks', 'SparseRows', 'filled', 'squared_distances', 'gaussian_kernel', 'kernel_product', 'bag_distances',
-           'pair_margins', 'typical_squared_distance', 'total_variance', 'local_scales']
+           'blocks', 'by_columns', 'SparseRows', 'filled', 'squared_distances', 'gaussian_kernel', 'kernel_product',
+           'bag_distances', 'pair_margins', 'typical_squared_distance', 'total_variance', 'local_scales']
 
 # %% ../../nbs/core/07_kernels.ipynb #10f680d8
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import cycle
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -86,16 +88,38 @@ def as_tensor(values: ArrayLike, device: torch.device | str) -> Tensor:
     return torch.from_numpy(array).to(resolve_device(str(device)))
 
 # %% ../../nbs/core/07_kernels.ipynb #bb33926b
+_PRECISION = threading.Lock()  # torch's switches are shared by all threads,
+_callers_own: list[Any] = []  # so the first thread in sets them, and the last one out restores them
+
+
+def _switch(dtype: torch.dtype, overall: str, each: list[str]) -> tuple[Any, ...]:
+    """Set torch's default type and the precision of its products, and give what they were."""
+    on: Any = torch.backends
+    switches = on.cuda.matmul, on.cudnn.conv, on.cudnn.rnn, on.mkldnn.matmul, on.mkldnn.conv
+    each_was = [switch.fp32_precision for switch in switches]
+    for switch in switches:  # torch will not tell the overall setting while these disagree with it
+        switch.fp32_precision = "ieee"
+    before = torch.get_default_dtype(), torch.get_float32_matmul_precision(), each_was
+    torch.set_default_dtype(dtype)
+    torch.set_float32_matmul_precision(overall)
+    for switch, value in zip(switches, cycle(each)):
+        switch.fp32_precision = value
+    return before
+
+
 @contextmanager
 def own_precision() -> Iterator[None]:
-    """Torch's usual precision, whatever the caller has set."""
-    default = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float32)
+    """Full single precision, whatever the caller has set."""
+    with _PRECISION:
+        is_first = not _callers_own
+        _callers_own.append(_switch(torch.float32, "highest", ["ieee"]) if is_first else None)
     try:
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
             yield
     finally:
-        torch.set_default_dtype(default)
+        with _PRECISION:
+            if before := _callers_own.pop():
+                _switch(*before)
 
 # %% ../../nbs/core/07_kernels.ipynb #8d04a0e7
 BLOCK_NUMBERS = {"cpu": 2**19, "cuda": 2**26}
@@ -107,6 +131,11 @@ def blocks(
     """Cover `n_rows` with slices that each need no more than the budget, or one row."""
     step = max(1, BLOCK_NUMBERS[device.type if device else "cpu"] // max(1, numbers_per_row))
     return (slice(start, min(start + step, n_rows)) for start in range(0, n_rows, step))
+
+# %% ../../nbs/core/07_kernels.ipynb #2c36a481
+def by_columns(weights: Tensor) -> Tensor:
+    """The same (d, k) matrix, stored for `x @ weights`."""
+    return weights.T.contiguous().T
 
 # %% ../../nbs/core/07_kernels.ipynb #ef4ab3c6
 class SparseRows:

@@ -17,6 +17,7 @@ from scipy import sparse
 from torch import Tensor
 
 from stablemil.core.kernels import (
+    BLOCK_NUMBERS,
     Points,
     SparseRows,
     as_tensor,
@@ -64,7 +65,7 @@ def _survey_group(bags: Bags) -> tuple[Array, Array, Array]:
     total = np.zeros(bags.n_features)
     owners = bags.owners
     parts = []
-    for rows, x in dense_pieces(bags):
+    for rows, x in dense_pieces(bags, BLOCK_NUMBERS["cpu"]):
         starts = np.flatnonzero(np.diff(owners[rows], prepend=-1))
         total += x.sum(axis=0, dtype=np.float64)
         parts.append((owners[rows][starts], *_edges(x, starts)))

@@ -22,17 +22,17 @@ from ..data.bags import Array, Bags
 PIECE_NUMBERS = 2**23
 
 
-def dense_pieces(bags: Bags) -> Iterator[tuple[slice, Array]]:
+def dense_pieces(bags: Bags, numbers: int = PIECE_NUMBERS) -> Iterator[tuple[slice, Array]]:
     """As `pieces`, but dense even if the bags are sparse."""
-    return ((rows, x.reshape(len(x), -1)) for rows, x in bags.chunks(PIECE_NUMBERS))
+    return ((rows, x.reshape(len(x), -1)) for rows, x in bags.chunks(numbers))
 
 
-def pieces(bags: Bags) -> Iterator[tuple[slice, Any]]:
-    """All instances in order, as (rows, table). A piece may cut through a bag."""
+def pieces(bags: Bags, numbers: int = PIECE_NUMBERS) -> Iterator[tuple[slice, Any]]:
+    """All instances in order, as (rows, table) of so many `numbers`. A piece may cut a bag."""
     if not bags.is_sparse:
-        yield from dense_pieces(bags)
+        yield from dense_pieces(bags, numbers)
         return
-    step = max(1, PIECE_NUMBERS // (1 + bags.matrix.nnz // bags.n_instances))
+    step = max(1, numbers // (1 + bags.matrix.nnz // bags.n_instances))
     for start in range(0, bags.n_instances, step):
         rows = slice(start, min(start + step, bags.n_instances))
         yield rows, bags.matrix[rows]

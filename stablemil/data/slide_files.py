@@ -16,7 +16,7 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from io import BufferedReader
+from io import FileIO
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -167,12 +167,10 @@ def lacks_features(path: Path) -> bool:
 
 # %% ../../nbs/data/09_slide_files.ipynb #bf19d892
 def _widen(half: Array) -> Array:
-    """Finite float16 to float32."""
-    bits = half.view(np.int16).astype(np.int32)  # copies the sign into the upper bits
-    bits <<= 13
-    bits &= ~0x70000000  # keep the topmost copy
-    single = bits.view(np.float32)
-    single *= np.float32(2.0 ** (127 - 15))
+    import torch
+
+    single = np.empty(half.shape, np.float32)
+    torch.from_numpy(single).copy_(torch.from_numpy(np.require(half, None, ["C", "W"])))
     return single
 
 
@@ -287,10 +285,17 @@ def _stamp(path: Path) -> tuple[int, int]:
 _REOPEN_AFTER = 2**24  # numbers
 
 
-def _read_block(file: BufferedReader, slide: Slide, piece: slice | Array) -> Array:
+def _is_close(rows: Array) -> bool:
+    """Whether it is quicker to read all that lies between these rows than to pick them."""
+    return bool(12 * len(rows) > rows[-1] - rows[0])
+
+
+def _read_block(file: FileIO, slide: Slide, piece: slice | Array) -> Array:
     """Rows that lie in the file as they would in memory, without the cost of opening it by HDF5."""
     assert slide.block is not None
     kind, offset = slide.block
+    if not isinstance(piece, slice) and _is_close(piece):
+        return _read_block(file, slide, slice(piece[0], piece[-1] + 1))[piece - piece[0]]
     starts = [piece.start] if isinstance(piece, slice) else piece.tolist()
     length = piece.stop - piece.start if isinstance(piece, slice) else 1
     rows = np.empty((len(starts) * length, slide.shape[1]), kind)
@@ -307,7 +312,7 @@ def read_pieces(slide: Slide, pieces: list[slice] | list[Array], name: object) -
         yield from _read_by_library(slide, pieces, name)
         return
     slide.check_unchanged()
-    with slide.path.open("rb") as file:
+    with FileIO(slide.path) as file:
         for piece in pieces:
             yield _as_floats(_read_block(file, slide, piece), slide, piece, name)
     slide.check_unchanged()
@@ -340,7 +345,7 @@ def _read(values: Any, piece: slice | Array) -> tuple[Array, int]:
     if isinstance(piece, slice):
         return _rows(values, piece), piece.stop - piece.start
     first, span = int(piece[0]), int(piece[-1] - piece[0] + 1)
-    if isinstance(values, h5py.Dataset) and 16 * len(piece) > span:  # HDF5 picks rows slowly
+    if isinstance(values, h5py.Dataset) and _is_close(piece):
         return _rows(values, slice(first, first + span))[piece - first], span
     return _rows(values, piece), span
 
@@ -353,7 +358,7 @@ def _as_floats(block: Array, slide: Slide, piece: slice | Array, name: object) -
             f"instance {np.r_[piece][row]}, feature {column}. Its file is {slide.path}."
         )
     if block.dtype == np.float16:
-        return _widen(np.ascontiguousarray(block))
+        return _widen(block)
     kind = np.float64 if slide.is_double else np.float32
     return np.require(block, kind, ["C", "W", "O"])  # never a view of the file
 

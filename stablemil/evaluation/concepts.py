@@ -62,8 +62,7 @@ def _places(study: Study) -> Array:
 def _search(bags: Bags, study: Study, rng: RandomState) -> Iterator[Array]:
     work, design = study.work, study.design
     witness = find_witness(open_fields(study, SEARCH, rng), design, study, rng)[0]
-    held = Bags.from_sizes(work.table, work.sizes)
-    is_other = held_out_scores([witness.scorers[:1]], work.device, held, design.fold) < NEAR_MISS
+    is_other = work.held_out([witness.scorers[:1]]) < NEAR_MISS
     views = [association(study.bases[k], work, design.above, is_other[:, 0]) for k in (0, -1)]
     scan = partial(_scan, witness.scorers[:1], [scorers for scorers, _ in views])
     f = np.concatenate(map_bags(scan, bags, design.fold))

@@ -15,7 +15,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from ..core.kernels import blocks
+from ..core.kernels import blocks, by_columns
 from ..core.points import squares
 from ..data.bags import Array
 from .likelihood import Design
@@ -63,7 +63,7 @@ def anneal(phi: Tensor, work: WorkingSet, design: Design) -> tuple[Tensor, Tenso
         attention = work.bags.softmax(sharpness * f + shares.log()).clamp(min=1e-12)
         vectors = torch.sparse_coo_tensor(cells, attention, check_invariants=False) @ phi
         w = cross_fit(vectors, design).float()
-        scores = phi @ w.flatten(1)
+        scores = phi @ by_columns(w.flatten(1))
         mean = shares @ scores / len(work.sizes)
         spread = (shares @ (scores - mean).square() / len(work.sizes)).sqrt() + 1e-12
         scores = work.own(((scores - mean) / spread).reshape(-1, *w.shape[1:]))

@@ -9,7 +9,7 @@ __all__ = ['pool', 'with_one_more', 'Projection', 'onto_sphere', 'less_medians',
 # %% ../../nbs/stable/06_scorers.ipynb #c09cafdb
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from scipy import sparse
 from scipy.special import log_expit
 from torch import Tensor
 
-from ..core.kernels import BLOCK_NUMBERS, blocks, resolve_device
+from ..core.kernels import BLOCK_NUMBERS, blocks, by_columns, resolve_device
 from ..core.parallel import map_bags
 from ..core.streaming import bag_runs, pieces
 from ..data.bags import Array, Bags
@@ -63,17 +63,33 @@ class Projection:
         x *= self.factor.clip(max=np.finfo(kind).max).astype(kind)
         return x
 
-    def __call__(self, instances: Any, device: str) -> Tensor:
-        def tensor(values: Array) -> Tensor:
-            array = np.require(values, self.axes.dtype, ["C", "W"])
-            return torch.from_numpy(array).to(resolve_device(device))
+    def _tensor(self, values: Array, device: str) -> Tensor:
+        array = np.require(values, self.axes.dtype, ["C", "W"])
+        return torch.from_numpy(array).to(resolve_device(device))
 
+    def in_steps(self, instances: Any, device: str) -> Tensor:
+        """Scale, and then multiply."""
         if sparse.issparse(instances):
             z = instances.multiply(self.factor).tocsr() @ self.axes
-            return tensor(z - (self.centre * self.factor) @ self.axes)
-        axes = tensor(self.axes)
+            return self._tensor(z - (self.centre * self.factor) @ self.axes, device)
+        axes = by_columns(self._tensor(self.axes, device))
         parts = blocks(len(instances), len(self.centre), axes.device)
-        return torch.cat([tensor(self.scaled(instances[rows])) @ axes for rows in parts])
+        return torch.cat([self._tensor(self.scaled(instances[r]), device) @ axes for r in parts])
+
+    @cached_property
+    def _folded(self) -> tuple[Array, Array] | None:
+        """The matrix and the offset that do it in one step, if results of about 1 keep 4 digits."""
+        matrix = self.factor[:, None] * self.axes
+        is_safe = (np.abs(self.centre) @ np.abs(matrix)).max() < 1e3 and np.abs(matrix).max() < 1e30
+        return (matrix.T.astype(self.axes.dtype, "C"), self.centre @ matrix) if is_safe else None
+
+    def __call__(self, instances: Any, device: str) -> Tensor:
+        is_single = instances.dtype == self.axes.dtype == np.float32
+        if sparse.issparse(instances) or not is_single or self._folded is None:
+            return self.in_steps(instances, device)
+        matrix, offset = (self._tensor(values, device) for values in self._folded)
+        x = self._tensor(instances.reshape(len(instances), -1), device)
+        return (x @ matrix.T).sub_(offset)
 
 # %% ../../nbs/stable/06_scorers.ipynb #fcb58d89
 def onto_sphere(z: Tensor, radius: float) -> Tensor:
@@ -108,22 +124,29 @@ class Kernel:
     landmarks: Array
     gamma: float
 
-    def points(self, z: Tensor, sizes: Array) -> Tensor:
-        """From the projected instances of whole bags."""
-        z = less_medians(z, sizes) if self.centred else z
+    def points(self, z: Tensor, sizes: Array, is_typical: Tensor | None = None) -> Tensor:
+        """From the projected instances of bags. Medians come from those that are typical."""
+        z = less_medians(z, sizes, is_typical) if self.centred else z
         return z if self.radius is None else onto_sphere(z, self.radius)
+
+    @cached_property
+    def _exponents(self) -> Tensor:
+        """What takes (z, |z|², 1) to the kernel's logarithm, to base 2."""
+        lengths = np.square(self.landmarks).sum(axis=1)
+        right = np.c_[2 * self.landmarks, -np.ones(len(lengths)), -lengths]
+        return torch.from_numpy(self.gamma / np.log(2) * right)
 
     def times(self, points: Tensor, weights: Tensor) -> Tensor:
         """The kernel of (n, d) points times (landmarks, columns) weights, in blocks."""
-        lengths = np.square(self.landmarks).sum(axis=1)
-        right = np.c_[2 * self.landmarks, -np.ones(len(lengths)), -lengths]
-        centres = torch.from_numpy(self.gamma / np.log(2) * right).to(points)
-        weights, f = weights.to(points), points.new_empty(len(points), weights.shape[1])
-        for rows in blocks(len(points), 2 * len(centres), points.device):
-            z = points[rows]
-            left = torch.cat([z, z.square().sum(1, keepdim=True), z.new_ones(len(z), 1)], 1)
-            # Far-off values would be denormal numbers, which are very slow to multiply.
-            f[rows] = (left @ centres.T).clamp_(-60, 0).exp2_() @ weights
+        right, weights = self._exponents.to(points).T, by_columns(weights.to(points))
+        lengths = torch.linalg.vector_norm(points, dim=1, keepdim=True).square_()
+        left = torch.cat([points, lengths, torch.ones_like(lengths)], 1)
+        f = points.new_empty(len(points), weights.shape[1])
+        for rows in blocks(len(points), 2 * len(weights), points.device):
+            logs = left[rows] @ right
+            if self.radius is None or self.gamma > 10:  # or no value is below 2⁻⁶⁰
+                logs.clamp_(-60, 0)  # denormal numbers are very slow to multiply
+            torch.mm(logs.exp2_(), weights, out=f[rows])
         return f
 
 # %% ../../nbs/stable/06_scorers.ipynb #373c3d68
@@ -163,10 +186,10 @@ class Scorers:
             return self.view.projection
         return replace(self.view, axes=self.columns.astype(self.view.axes.dtype))
 
-    def at(self, z: Tensor, sizes: Array) -> Array:
-        """(instances, scorers, folds), from that projection of whole bags."""
+    def at(self, z: Tensor, sizes: Array, is_typical: Tensor | None = None) -> Array:
+        """(instances, scorers, folds), from that projection of some bags."""
         if isinstance(self.view, Kernel):
-            z = self.view.times(self.view.points(z, sizes), torch.tensor(self.columns))
+            z = self.view.times(self.view.points(z, sizes, is_typical), torch.tensor(self.columns))
         f = z.cpu().numpy().reshape(-1, *self.bias.shape) + self.bias
         f[:, self.counts] = log_expit(f[:, self.counts])
         return f
@@ -177,19 +200,23 @@ def sharpness_of(scorers: Sequence[Scorers]) -> Array:
     return np.concatenate([each.sharpness for each in scorers])
 
 # %% ../../nbs/stable/06_scorers.ipynb #1c2befac
-def score(scorers: Sequence[Scorers], device: str, bags: Bags) -> Array:
-    """(instances, scorers, folds), from one reading of the bags."""
+def score(
+    scorers: Sequence[Scorers], device: str, bags: Bags, is_typical: Tensor | None = None
+) -> Array:
+    """(instances, scorers, folds), from one reading of the bags or of a sample of each."""
     keys = [each.projection.axes.tobytes() for each in scorers]
     distinct = {key: each.projection for key, each in zip(keys, scorers, strict=True)}
+    numbers = BLOCK_NUMBERS[resolve_device(device).type]  # so that x and z stay in the cache
 
-    def in_run(run: Bags) -> Array:
-        read = [{key: how(x, device) for key, how in distinct.items()} for _, x in pieces(run)]
+    def in_run(run: slice) -> Array:
+        some, rows = bags._view(run), slice(*bags.offsets[[run.start, run.stop]])
+        tables = (x for _, x in pieces(some, numbers))
+        read = [{key: how(x, device) for key, how in distinct.items()} for x in tables]
         z = {key: torch.cat([piece[key] for piece in read]) for key in distinct}
-        pairs = zip(scorers, keys, strict=True)
-        return np.concatenate([each.at(z[key], run.sizes) for each, key in pairs], axis=1)
+        typical, pairs = None if is_typical is None else is_typical[rows], zip(scorers, keys, strict=True)
+        return np.concatenate([each.at(z[key], some.sizes, typical) for each, key in pairs], axis=1)
 
-    rows = BLOCK_NUMBERS[resolve_device(device).type] // 128  # so that z stays in the cache
-    return np.concatenate([in_run(bags._view(run)) for run in bag_runs(bags, rows)])
+    return np.concatenate([in_run(run) for run in bag_runs(bags, numbers // 128)])
 
 
 def held_out_scores(scorers: Sequence[Scorers], device: str, bags: Bags, fold: Array) -> Array:

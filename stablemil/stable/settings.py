@@ -6,7 +6,7 @@
 __all__ = ['N_FOLDS', 'MANY_SITES', 'SITE_VARIANCE', 'LOOK_FROM', 'LOOK_SIZE', 'LOOK_LEFT', 'CREDIT', 'COVARIATE_SCALE',
            'TWO_VALUED', 'LEADING', 'NEIGHBOURHOOD', 'SHARPNESS', 'BAG_PENALTIES', 'INSTANCE_PENALTY',
            'WITNESS_SHARPNESS', 'ROUNDS', 'FAINT', 'WEIGHT_PENALTY', 'TOLL', 'CLEAR', 'SUFFICES', 'FEWEST', 'SAMPLE',
-           'Settings']
+           'SCOUTING', 'SHORTLIST', 'Settings']
 
 # %% ../../nbs/stable/05_settings.ipynb #f4d568b9
 from dataclasses import dataclass
@@ -56,3 +56,5 @@ SUFFICES = 0.9  # the held-out AUC from which single instances need no help
 # %% ../../nbs/stable/05_settings.ipynb #0cd2aa06
 FEWEST = 8  # instances that a screen picks from a bag, and from which a bag has a usable median
 SAMPLE = 8000  # instances that show the features' axes
+SCOUTING = 4  # a screen has this many times fewer axes and landmarks, as it scores every instance
+SHORTLIST = 64  # each screen's instances by which a large bag is weighed, of each 4,096 or fewer

@@ -21,7 +21,7 @@ from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
 
-from ..core.kernels import blocks, squared_distances
+from ..core.kernels import blocks, by_columns, squared_distances
 from ..data.bags import Array
 from .likelihood import Design, calibrate
 from .sample import Basis, Proposal, WorkingSet
@@ -54,7 +54,7 @@ class CrossFitRidge:
 
     def _moments(self, q: Tensor) -> Tensor:
         q = q * self.weights
-        return torch.stack([x.T @ q[rows] for x, rows in zip(self.parts, self.rows, strict=True)])
+        return torch.stack([q[rows].T @ x for x, rows in zip(self.parts, self.rows, strict=True)]).mT
 
     def _solve(self, moments: Tensor, *folds: int) -> Tensor:
         if (out := frozenset(folds)) not in self.roots:
@@ -65,7 +65,8 @@ class CrossFitRidge:
         return torch.linalg.solve_triangular(root.T, half, upper=True)
 
     def _scores(self, w: list[Tensor]) -> Tensor:
-        return torch.cat([x @ own for x, own in zip(self.parts, w, strict=True)])[self.back]
+        parts = [x @ by_columns(own) for x, own in zip(self.parts, w, strict=True)]
+        return torch.cat(parts)[self.back]
 
     def fit(self, q: Tensor) -> tuple[Tensor, Tensor]:
         """From (instances, columns) labels: held-out scores, (features, columns, folds) weights."""
