@@ -41,6 +41,7 @@ def measure(folder: Path) -> float:
     reading, model = time.process_time() - start, ours()
     fitting = timed(model.fit, bags, LABELS)
     print(f"{bags}\n  read in {reading:.1f} s, fit in {fitting:.1f} s, {peak_gigabytes():.2f} GB")
+    print(f"  fit over reading: {fitting / reading:.2f}")
     print(f"  held-out AUC {auc(LABELS == 1, model.out_of_fold_):.3f}. {model.describe()}")
     return reading + fitting
 

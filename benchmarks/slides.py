@@ -1,6 +1,7 @@
 """`StableMIL()` on whole slides: against attention MIL, a second core, its own fits and the floor.
 
-`python benchmarks/slides.py FOLDER PART...` writes the slides there, 3 GB for each 512 features.
+`python benchmarks/slides.py FOLDER PART...` writes the slides there, 3 GB for each 512 features,
+and 10 GB more for the part `growth`.
 It needs the `bench` extra and Linux or macOS, and a real cohort needs `STABLEMIL_DATA`. Times are
 CPU seconds of one thread, except in the part `cores`. Each fit has a process of its own, since a
 peak of memory never falls.
@@ -27,23 +28,25 @@ from real_tiles import RealTiles
 from sklearn.metrics import roc_auc_score
 
 from stablemil import StableMIL
+from stablemil.core.kernels import by_columns
 from stablemil.data import SlideBags
 from stablemil.data.bags import Array
-from stablemil.evaluation import cross_validate_bags
+from stablemil.evaluation import cross_val_explain
 from stablemil.stable.scorers import Kernel
 
-PATCHES, N_EPOCHS, PATIENCE = 4_000, 20, 3
-# name: slides, the agreement of site and label, and a draw
-SETS = {"train": (500, 0.9, 0), "unshifted": (100, 0.9, 1), "shifted": (100, 0.1, 2)}
+N_TRAIN, N_TEST, PATCHES, N_EPOCHS, PATIENCE = 500, 100, 4_000, 20, 3
+# name: the agreement of site and label, and a draw
+SETS = {"train": (0.9, 0), "unshifted": (0.9, 1), "shifted": (0.1, 2)}
 TESTS = ("unshifted", "shifted")
 
 
 def slides(options: Namespace, name: str) -> tuple[SlideBags, pd.DataFrame]:
-    count, *rest = SETS[name]
     kind, width, seed = options.cohort, options.features, options.seed
+    count, size = (options.slides, options.patches) if name == "train" else (N_TEST, PATCHES)
     source = Cohort(width, seed) if kind == "simulated" else RealTiles(kind, width, seed)
-    folder = options.folder / f"{kind}-{width}-{seed}" / name
-    sheet = write_slides(folder, source.slides(count, PATCHES, *rest))
+    shape = "" if (count, size) in ((N_TRAIN, PATCHES), (N_TEST, PATCHES)) else f"-{count}x{size}"
+    folder = options.folder / f"{kind}-{width}-{seed}" / f"{name}{shape}"
+    sheet = write_slides(folder, source.slides(count, size, *SETS[name]))
     return SlideBags([folder / f"{slide}.h5" for slide in sheet.slide_id]), sheet
 
 
@@ -96,9 +99,15 @@ def floor(model: StableMIL, bags: SlideBags, x: torch.Tensor) -> None:
     scorers = [each.averaged() for each in model.model_.equation.scorers]
     keys = [each.projection.axes.tobytes() for each in scorers]
     pairs = list(zip(keys, scorers, strict=True))
-    axes = {key: torch.tensor(each.projection.axes).float() for key, each in pairs}
+    axes = {key: by_columns(torch.tensor(each.projection.axes).float()) for key, each in pairs}
     kernels = [
-        (key, *(torch.tensor(v).float() for v in (each.view.landmarks[:, :-1].T, each.columns)))
+        (
+            key,
+            *(
+                by_columns(torch.tensor(v).float())
+                for v in (each.view.landmarks[:, :-1].T, each.columns)
+            ),
+        )
         for key, each in pairs
         if isinstance(each.view, Kernel)
     ]
@@ -111,29 +120,16 @@ def floor(model: StableMIL, bags: SlideBags, x: torch.Tensor) -> None:
                 z[key] @ centres @ weights
 
 
-def fit_ours(options: Namespace) -> float:
-    model = ours()
-    seconds = show("StableMIL", timed(model.fit, *training_set(options)), model, options)
+def fit_ours(options: Namespace) -> tuple[float, float]:
+    """The seconds of a fit, and of the floor for its slides."""
+    model, (train, y) = ours(), training_set(options)
+    seconds = show("StableMIL", timed(model.fit, train, y), model, options)
     bags, _ = slides(options, "shifted")
     x = torch.from_numpy(bags[0])
-    ratios = [timed(model.predict, bags) / timed(floor, model, bags, x) for _ in range(5)]
-    print(f"  {model.describe()}\n  predict: {np.median(ratios):.2f} times the floor")
-    return seconds
-
-
-def fit_peer(options: Namespace) -> float:
-    from attention import Attention  # here, so that its imports do not count in our memory
-
-    model, (bags, sheet) = Attention(options.epochs), slides(options, "unshifted")
-    epochs = model.epochs(*training_set(options))
-    seconds, accuracy = [], []
-    for _ in range(options.epochs):
-        seconds.append(timed(next, epochs))
-        accuracy.append(np.mean((model.decision_function(bags) > 0) == sheet.label))
-    show(f"ABMIL, {options.epochs} epochs", sum(seconds), model, options)
-    first = np.argmax(np.array(accuracy) >= accuracy[-1]) + 1
-    print(f"  first as accurate as at the end in epoch {first}, after {sum(seconds[:first]):.1f} s")
-    return N_EPOCHS * np.mean(seconds)
+    ratios = [timed(model.predict, bags) / timed(floor, model, bags, x) for _ in range(3)]
+    least = timed(floor, model, train, torch.from_numpy(train[0]))
+    print(f"  {model.describe()}\n  floor: {least:.1f} s. predict: {np.median(ratios):.2f} floors")
+    return seconds, least
 
 
 def fit_stopped(options: Namespace) -> float:
@@ -143,36 +139,55 @@ def fit_stopped(options: Namespace) -> float:
     return show("ABMIL, stopped early", timed(model.fit, *training_set(options)), model, options)
 
 
-def fit_alone(options: Namespace, clock: Callable[[], float] = time.process_time) -> float:
-    return timed(ours().fit, *training_set(options), clock=clock)
+def fit_alone(options: Namespace, clock: Callable[[], float] = time.process_time) -> Array:
+    """Seconds and peak gigabytes."""
+    model = ours()
+    return np.array([timed(model.fit, *training_set(options), clock=clock), peak_gigabytes()])
 
 
-def five_folds(options: Namespace) -> float:
+def study(options: Namespace) -> float:
     bags, y = training_set(options)
-    return timed(lambda: cross_validate_bags({"ours": ours()}, bags, y, n_folds=5))
+    return timed(
+        lambda: cross_val_explain(ours(), bags, y).write_report(options.folder / "study.html")
+    )
+
+
+def growth(options: Namespace) -> None:
+    for pair in (((500, 1_000), (5_000, 1_000)), ((100, 4_000), (100, 40_000))):
+        found = []
+        for count, size in pair:
+            sized = Namespace(**vars(options) | {"slides": count, "patches": size})
+            apart(slides, sized, "train")
+            found.append(apart(fit_alone, sized))
+            print(f"{count:,} slides of {size:,}: {found[-1][0]:.1f} s, {found[-1][1]:.2f} GB")
+        print("  time and memory grow by", (found[1] / found[0]).round(1))
 
 
 def run(parts: list[str], options: Namespace) -> None:
-    if {"fit", "peer", "stopped", "evaluate"} & set(parts):
-        fit = apart(fit_ours, options)
-    if "peer" in parts:
-        print(f"{N_EPOCHS} epochs over our fit: {apart(fit_peer, options) / fit:.1f}")
+    if {"fit", "stopped", "evaluate"} & set(parts):
+        fit, least = apart(fit_ours, options)
     if "stopped" in parts:
         print(f"Stopped early over our fit: {apart(fit_stopped, options) / fit:.1f}")
     if "evaluate" in parts:
-        print(f"Five folds over five fits: {apart(five_folds, options) / (5 * fit):.2f}")
+        seconds = apart(study, options)
+        print(f"A study: {seconds:.0f} s, {seconds / fit:.1f} fits, {seconds / least:.0f} floors")
     if "cores" in parts:
-        one, two = (apart(fit_alone, options, time.perf_counter, threads=n) for n in (1, 2))
+        one, two = (apart(fit_alone, options, time.perf_counter, threads=n)[0] for n in (1, 2))
         print(f"One core over two: {one / two:.2f} ({one:.1f} s and {two:.1f} s)")
+    if "growth" in parts:
+        growth(options)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("parts", nargs="+", choices=["fit", "peer", "stopped", "evaluate", "cores"])
+    parser.add_argument(
+        "parts", nargs="+", choices=["fit", "stopped", "evaluate", "cores", "growth"]
+    )
     parser.add_argument("--cohort", choices=["colon", "malaria", "simulated"], default="colon")
     parser.add_argument("--features", type=int, default=512)
-    parser.add_argument("--epochs", type=int, default=N_EPOCHS, help="of ABMIL that are timed")
+    parser.add_argument("--slides", type=int, default=N_TRAIN)
+    parser.add_argument("--patches", type=int, default=PATCHES)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     for name in SETS:

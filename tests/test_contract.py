@@ -192,11 +192,14 @@ def test_the_callers_precision_changes_nothing(model, fitted, task):
     bags = task.test.bags
     torch.set_default_dtype(torch.float64)
     try:
+        torch.set_float32_matmul_precision("medium")
         with torch.autocast("cpu"):
             margins = model.fit(task.train.bags, task.train.y).decision_function(bags)
             effects = instance_effects(model, bags[0], bags[:5], "decision")
             assert torch.is_autocast_enabled("cpu") and torch.get_default_dtype() == torch.float64
+            assert torch.get_float32_matmul_precision() == "medium"
     finally:
+        torch.set_float32_matmul_precision("highest")
         torch.set_default_dtype(torch.float32)
     assert_array_equal(margins, fitted.decision_function(bags))
     assert_array_equal(effects, instance_effects(fitted, bags[0], bags[:5], "decision"))

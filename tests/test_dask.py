@@ -190,10 +190,11 @@ def test_cross_validation(on_cluster, tmp_path):
 def test_out_of_fold_evidence(on_cluster, tmp_path, monkeypatch):
     def tables():
         found = cross_val_explain(quick(), *data, n_folds=3)
+        assert all(model.screened_ for model in found.models)
         return found.predictions, found.metrics, found.instances
 
-    data = cohort(tmp_path, 8)
-    monkeypatch.setattr(out_of_fold, "PART_INSTANCES", 600)
+    data = cohort(tmp_path, 100)
+    monkeypatch.setattr(out_of_fold, "PART_INSTANCES", 6000)
     serial = tables()
     with on_cluster():
         monkeypatch.setattr(StableMIL, "_margins", None)  # so that only workers can predict

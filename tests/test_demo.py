@@ -37,6 +37,14 @@ def test_help_does_not_import_torch():
     assert "torch" not in done.stderr
 
 
+def test_info_on_a_table_does_not_wait_for_torch(tmp_path):
+    (table := tmp_path / "bags.csv").write_text("bag,label,a\n1,0,1\n1,0,2\n2,1,3\n2,1,1\n")
+    command = [sys.executable, "-X", "importtime", "-c", "from stablemil.cli import main; main()"]
+    done = subprocess.run([*command, "info", table], capture_output=True, text=True, check=True)
+    assert "Instances" in done.stdout and "pandas" in done.stderr
+    assert "torch" not in done.stderr
+
+
 def test_the_default_survives_the_shift_for_every_digit():
     scores = []
     for digit in range(10):

@@ -1,6 +1,7 @@
 """`StableMIL` on data that it does not hold at once: on disk, sparse, or beyond its working set."""
 
 import tracemalloc
+import warnings
 
 import h5py
 import numpy as np
@@ -8,11 +9,15 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
+from sklearn.metrics import roc_auc_score
 
 from stablemil import Bags, StableMIL, WeakSignalWarning, instance_effects, load
 from stablemil.baselines import MeanLogistic
+from stablemil.core.kernels import own_precision
 from stablemil.data.slides import SlideBags
-from stablemil.stable.scorers import score
+from stablemil.evaluation import cross_val_explain
+from stablemil.stable.model import Controls, Equation
+from stablemil.stable.scorers import Projection, Scorers, score
 
 
 def quick(**parameters):
@@ -106,9 +111,9 @@ def test_bags_beyond_the_budget_still_count_in_the_calibration(size):
 
 
 def test_slide_offsets_and_some_rivals_do_not_mean_many_causes():
-    x, y = cohort(300, 150, 0, n_causes=5, distance=4, offsets=1)
-    model = quick().fit(x, y)
-    assert model.causes_ == "few" and 0.7 < model.score(x, y) < 0.99
+    train, new = (cohort(300, 150, seed, n_causes=5, distance=4, offsets=1) for seed in (0, 1))
+    model = quick().fit(*train)
+    assert model.causes_ == "few" and 0.7 < model.score(*new) < 0.99
 
 
 def hospitals(agreement, seed, size=400):
@@ -153,6 +158,64 @@ def test_slides_that_are_mostly_cause_are_pooled_by_their_mean_too():
     model = quick(max_instances=15_000).fit(x[:300], y[:300])
     assert model.screened_ and model.causes_ == "many"
     assert model.score(x[300:], y[300:]) > 0.65
+
+
+def test_a_folds_own_labels_do_not_reach_its_predictions(tmp_path):
+    def held_out(labels):
+        found = cross_val_explain(quick(max_instances=4000), slides, labels, sites=fold, by="sites")
+        assert all(model.screened_ for model in found.models)
+        return found.predictions["probability"].to_numpy()
+
+    x, y = cohort(120, 200, 0)
+    slides, fold = on_disk(tmp_path, x), np.arange(120) // 40
+    scrambled = np.r_[np.random.default_rng(0).permutation(y[:40]), y[40:]]
+    before, after = held_out(y), held_out(scrambled)
+    assert_array_equal(before[:40], after[:40])
+    assert not np.allclose(before[40:], after[40:])
+
+
+def test_the_last_of_very_many_bags_count_in_the_scorers():
+    x, y = cohort(1500, 40, 0)
+    x[:1100] = cohort(1100, 40, 0, distance=0)[0]
+    with warnings.catch_warnings(action="ignore", category=WeakSignalWarning):
+        model = quick(max_instances=1000).fit(x, y)
+    x, y = cohort(100, 40, 1)
+    assert model.screened_ and roc_auc_score(y, model.decision_function(x)) > 0.95
+
+
+@pytest.mark.parametrize("copies", [1, 7])
+def test_bounds_on_calls_skip_work_and_change_no_count(copies):
+    rng, sharpness = np.random.default_rng(0), np.array([0, 1, 4, np.inf])
+    equation = Equation((Scorers(None, None, None, sharpness, None),), rng.random(4), 0.0)
+    controls = Controls(
+        rng.normal(-0.3, 0.3, (30, 4)), rng.integers(50, 900, 30), np.arange(30) % 5
+    )
+    f = rng.normal(-1, 2, (2000, 1, 1)) + rng.normal(0, 0.3, (2000, 4, 5))
+    exact = np.concatenate([(eta > 0).sum(1) for eta in controls.treated(equation, f, copies)])
+    low, high = controls.bounds(equation, f, copies)
+    assert ((low <= exact) & (exact <= high)).all() and 0.5 < np.mean((high <= 15) | (low > 15)) < 1
+    assert_array_equal(controls.calls(equation, f, copies), exact)
+    assert_array_equal(controls.calls(equation, f, copies, enough=15) > 15, exact > 15)
+
+
+def test_precision_stays_ours_until_the_last_thread_is_done():
+    first, second = own_precision(), own_precision()
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    try:
+        first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+        assert torch.backends.cuda.matmul.fp32_precision == "ieee"
+        second.__exit__(None, None, None)
+        assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize("offset", [0, 1e5])
+def test_features_far_from_zero_keep_their_digits(offset):
+    x = (offset + np.random.default_rng(0).normal(size=(50, 20))).astype(np.float32)
+    axes = np.random.default_rng(1).normal(size=(20, 3)).astype(np.float32)
+    z = Projection(np.full(20, offset), np.ones(20), axes)(x, "cpu")
+    assert_allclose(z, (x.astype(float) - offset) @ axes, atol=1e-4)
 
 
 def test_screening_noise_invents_no_signal():

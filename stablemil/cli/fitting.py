@@ -251,8 +251,8 @@ def _about_bags(file: Path, flags: Flags) -> list[tuple[str, Any]]:
             else tally(["unknown" if site is None else site for site in bags.sites]),
         ),
     ]
+    from stablemil.core.cautions import diagnose
     from stablemil.core.outcomes import check_outcome
-    from stablemil.evaluation.metrics import diagnose
 
     if y is not None and reading.outcome != "classes":
         warned += [] if reading.outcome else [in_doubt(reading)]

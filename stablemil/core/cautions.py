@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['WIDE_GAP', 'SAME_ORDER', 'NEAR_ORDER', 'HARDLY_VARIES', 'BEYOND_LUCK', 'FEW_VALUES', 'MAX_NAMED', 'LeakWarning',
            'Leak', 'find_leaks', 'describe_leaks', 'without_leaks', 'check_covariates', 'SiteWarning', 'find_site_leak',
-           'find_cautions']
+           'find_cautions', 'diagnose']
 
 # %% ../../nbs/core/19_cautions.ipynb #33f0c89b
 from dataclasses import dataclass
@@ -17,11 +17,16 @@ from scipy.special import gammaln
 from scipy.stats import chi2_contingency, kruskal, rankdata, zscore
 
 from .outcomes import Survival, concordance, facets
-from .points import common_columns, sums_and_extremes
-from .ranges import feature_name
+from .ranges import common_columns, feature_name, sums_and_extremes
 from .streaming import PIECE_NUMBERS, dense, pieces, ranges, thinned
-from .study import site_is_label
-from .validation import CautionWarning, without_columns
+from .study import describe_copies, find_copies, resolve_sites, site_is_label
+from stablemil.core.validation import (
+    BagsLike,
+    CautionWarning,
+    check_bags,
+    check_per_bag,
+    without_columns,
+)
 from ..data.bags import Array, Bags
 
 # %% ../../nbs/core/19_cautions.ipynb #e04371bc
@@ -292,3 +297,36 @@ def find_cautions(
             (f"{text} {_what_is_done(method, site_is_label(sites, outcome))}", SiteWarning)
         )
     return found
+
+# %% ../../nbs/core/19_cautions.ipynb #0d61cdd4
+def _patients(patients: Array) -> list[str]:
+    counts = pd.Series(patients).value_counts()
+    if not (several := int((counts > 1).sum())):
+        return []
+    return [
+        f"Several bags share a patient, for {several} of the {len(counts)} patients (up to "
+        f"{counts.max()} bags). Our folds keep them together, as must any split of your own."
+    ]
+
+
+def _copies(bags: Bags) -> list[str]:
+    first, second = find_copies(bags)
+    return [describe_copies(bags, first, second)] if len(first) else []
+
+# %% ../../nbs/core/19_cautions.ipynb #740d402b
+def diagnose(bags: BagsLike, y: Any = None) -> list[str]:
+    """One sentence or two for each reason to distrust a score on these bags. It may find none.
+
+    - `bags`: their `sites` and `patients` are checked too, if they have any.
+    - `y`: one label per bag, an `Outcome` of another kind, or None.
+    """
+    bags = check_bags(bags)
+    found = []
+    if y is not None:
+        labels = y if hasattr(y, "surprise") else check_per_bag(y, bags, "label")
+        if isinstance(labels, np.ndarray) and len(np.unique(labels)) == 1:
+            found.append(f"All bags have one class, {labels.tolist()[0]!r}. Fitting needs two.")
+        else:
+            found += describe_leaks(bags, find_leaks(bags, labels))
+            found += [text for text, _ in find_cautions(bags, labels, resolve_sites(bags))]
+    return found + _copies(bags) + ([] if bags.patients is None else _patients(bags.patients))

@@ -14,7 +14,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
-import torch
 from joblib import Parallel, delayed, effective_n_jobs, parallel_config
 from joblib.parallel import get_active_backend
 from sklearn import config_context, get_config
@@ -137,6 +136,8 @@ _MOST_THREADS = 16  # each holds a group
 # %% ../../nbs/core/13_parallel.ipynb #7b5b9ef9
 def in_threads(function: Callable[..., _Result], calls: list[Any]) -> Iterator[_Result]:
     """`function(*call)` for each call, in order, with torch's threads divided among them."""
+    import torch  # here, so that `stablemil info` need not wait for it
+
     cores = torch.get_num_threads()
     count = min(cores, len(calls), _MOST_THREADS)
     if count < 2:

@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['PROBE_ROWS', 'TIMES_BEYOND', 'LEAST_DISTANCES', 'usual_range', 'bag_traits', 'OutlierWarning', 'usual_traits',
-           'unfamiliar', 'feature_name', 'describe_unfamiliar', 'fingerprints', 'name_marks', 'seen_before']
+           'unfamiliar', 'feature_name', 'describe_unfamiliar', 'fingerprints', 'name_marks', 'seen_before',
+           'sums_and_extremes', 'common_columns']
 
 # %% ../../nbs/core/16_ranges.ipynb #5f955f9e
 from collections.abc import Iterator
@@ -15,7 +16,8 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from .streaming import dense, gather
+from .parallel import map_bags
+from .streaming import PIECE_NUMBERS, dense, dense_pieces, gather
 from ..data.bags import Array, Bags
 from ..data.files.patients import spelling
 
@@ -170,3 +172,38 @@ def seen_before(model: Any, bags: Bags) -> tuple[Array, Array, Array]:
     ids = bags.ids if _texts(bags.ids) else None  # a bag may stand for a whole patient
     patients = is_among(bags.patients, "patients") | is_among(ids, "patients")
     return np.isin(fingerprints(bags), prints), patients, is_among(ids, "bags")
+
+# %% ../../nbs/core/16_ranges.ipynb #f5841dc0
+def _edges(x: Array, starts: Array) -> tuple[Array, Array]:
+    if len(x) < 64 * len(starts):
+        return np.minimum.reduceat(x, starts), np.maximum.reduceat(x, starts)
+    runs = np.split(x, starts[1:])  # on long runs, reduceat is ten times slower
+    return np.array([run.min(axis=0) for run in runs]), np.array([run.max(axis=0) for run in runs])
+
+
+def _survey_group(bags: Bags) -> tuple[Array, Array, Array]:
+    total = np.zeros(bags.n_features)
+    owners = bags.owners
+    parts = []
+    for rows, x in dense_pieces(bags, PIECE_NUMBERS // 16):
+        starts = np.flatnonzero(np.diff(owners[rows], prepend=-1))
+        total += x.sum(axis=0, dtype=np.float64)
+        parts.append((owners[rows][starts], *_edges(x, starts)))
+    seen, lows, highs = map(np.concatenate, zip(*parts, strict=True))
+    starts = np.flatnonzero(np.diff(seen, prepend=-1))  # a bag that was cut is seen twice
+    return total, np.minimum.reduceat(lows, starts), np.maximum.reduceat(highs, starts)
+
+
+def sums_and_extremes(bags: Bags) -> tuple[Array, Array, Array]:
+    """Each feature's sum, and its lowest and highest value in each bag: (bags, features)."""
+    totals, lows, highs = zip(*map_bags(_survey_group, bags), strict=True)
+    return np.sum(totals, axis=0), np.concatenate(lows), np.concatenate(highs)
+
+# %% ../../nbs/core/16_ranges.ipynb #9a15fefa
+def common_columns(bags: Bags, share: float = 0.5) -> tuple[Array, Bags]:
+    """The columns that this `share` of bags could have a value in, and the bags with only those."""
+    if not bags.is_sparse:
+        return np.arange(bags.n_features), bags
+    counts = np.bincount(bags.matrix.indices, minlength=bags.n_features)
+    columns = np.flatnonzero(counts >= min(share * len(bags), counts.max()))
+    return columns, Bags.from_sizes(bags.matrix[:, columns], bags.sizes)

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 
 import lazy_loader
 
+from ..core.cautions import diagnose as diagnose
+
 # %% ../../nbs/evaluation/index.ipynb #b0c58c6b
 if TYPE_CHECKING:
     from stablemil.evaluation.audit import Audit as Audit
@@ -18,7 +20,6 @@ if TYPE_CHECKING:
     from stablemil.evaluation.external import fit_for_sensitivity as fit_for_sensitivity
     from stablemil.evaluation.external import recalibrate as recalibrate
     from stablemil.evaluation.external import validate as validate
-    from stablemil.evaluation.metrics import diagnose as diagnose
     from stablemil.evaluation.metrics import evaluate_fitted as evaluate_fitted
     from stablemil.evaluation.out_of_fold import OutOfFold as OutOfFold
     from stablemil.evaluation.out_of_fold import cross_val_explain as cross_val_explain
@@ -38,7 +39,7 @@ else:
         __name__,
         submod_attrs={
             "audit": ["Audit", "audit_model"],
-            "metrics": ["diagnose", "evaluate_fitted"],
+            "metrics": ["evaluate_fitted"],
             "pictures": ["plot_heatmap"],
             "out_of_fold": ["OutOfFold", "cross_val_explain"],
             "external": ["Validation", "fit_for_sensitivity", "recalibrate", "validate"],
@@ -55,3 +56,4 @@ else:
             "report": ["write_report"],
         },
     )
+    __all__ += ["diagnose"]

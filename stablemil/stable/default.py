@@ -181,7 +181,7 @@ class StableMIL(StableModel, BagClassifier):
     - `n_landmarks`: the size of each kernel view. Time grows with its square.
     - `max_dimensions`: the kernel views reduce wider instances to this many principal components.
     - `max_instances`: beyond this, a fit holds a sample of each bag and its most telling
-      instances; see `screened_`. Every bag keeps at least a few dozen.
+      instances; see `screened_`. With very many bags it holds more, and 16 of each at least.
     - `scale`: how features are scaled: "range", "standard" or None.
     - `pos_label`: the class whose bags hold a cause; needed unless the names make it plain. With
       more than two classes, a list.

@@ -52,9 +52,9 @@ class Equation:
 
     def treated(self, pooled: Array, sizes: Array, f: Array) -> Array:
         """(candidates, bags): η with one more instance. `f` is (candidates, 1 or bags, scorers)."""
-        poolings = enumerate(sharpness_of(self.scorers))
-        columns = [with_one_more(pooled[:, k], sizes, f[..., k], how) for k, how in poolings]
-        return self.eta(np.stack(columns, axis=-1))
+        terms = enumerate(zip(self.weights, sharpness_of(self.scorers), strict=True))
+        parts = (w * with_one_more(pooled[:, k], sizes, f[..., k], how) for k, (w, how) in terms)
+        return sum(parts, np.array(self.intercept))
 
     def mean_scores(self, bags: Bags, device: str) -> Array:
         """(instances, scorers): f, by the mean of the folds' models."""
@@ -111,9 +111,37 @@ class Controls:
             own = f[rows].transpose(0, 2, 1)[:, self.fold]
             yield equation.treated(self.pooled, self.sizes / copies, own)
 
-    def calls(self, equation: Equation, f: Array, copies: Array | int = 1) -> Array:
-        """How many have an η above zero with each instance added."""
-        return np.concatenate([(eta > 0).sum(axis=1) for eta in self.treated(equation, f, copies)])
+    def bounds(self, equation: Equation, f: Array, copies: Array | int = 1) -> Array:
+        """(2, instances): the fewest and the most bags that could be called with it added.
+
+        A bag gains the more from an instance, the lower its pooled score, and the smaller it is.
+        """
+        ends, eta = np.quantile(self.sizes / copies, [0, 1]), np.sort(equation.eta(self.pooled))
+        found = []
+        for own, pooled, end in (
+            (np.min, self.pooled.max(0), np.min),
+            (np.max, self.pooled.min(0), np.max),
+        ):
+            poolings = zip(pooled, own(f, axis=2).T, sharpness_of(equation.scorers), strict=True)
+            steps = [
+                end(with_one_more(p, ends[:, None], s[None], how), axis=0) - p
+                for p, s, how in poolings
+            ]
+            found.append(len(eta) - np.searchsorted(eta, -(equation.weights @ steps), "right"))
+        return np.array(found)
+
+    def calls(
+        self, equation: Equation, f: Array, copies: Array | int = 1, enough: float | None = None
+    ) -> Array:
+        """How many have an η above zero with each instance added. With `enough`, only roughly:
+        the count is on the right side of it.
+        """
+        counts, most = self.bounds(equation, f, copies)
+        is_open = counts != most if enough is None else (counts <= enough) & (most > enough)
+        if is_open.any():
+            treated = self.treated(equation, f[is_open], copies)
+            counts[is_open] = np.concatenate([(eta > 0).sum(axis=1) for eta in treated])
+        return counts
 
     def changes(self, equation: Equation, f: Array, copies: Array | int = 1) -> Array:
         """(instances, 2): the mean and the standard deviation of the change in η."""
@@ -205,7 +233,7 @@ def driving(fit: Fit, f: Array, association: Array) -> Array:
     few = Controls(controls.pooled[some], controls.sizes[some], 0 * some)
     most = (len(some) + (equation.eta(few.pooled) > 0).sum()) / 2
     copies = copies_for(fit, few)
-    turns = [few.calls(equation, f[..., [k]], copies) > most for k in range(f.shape[-1])]
+    turns = [few.calls(equation, f[..., [k]], copies, most) > most for k in range(f.shape[-1])]
     is_high = equation.alone(f.transpose(0, 2, 1)) > fit.cause_from[0]
     return np.column_stack(turns) | (is_high & (association > fit.cause_from[1])[:, None])
 
@@ -227,9 +255,10 @@ def roles(fit: Fit, scores: Array, association: Array, drives: Array) -> Array:
 # %% ../../nbs/stable/12_model.ipynb #4009de9b
 def _measure(fit: Fit, controls: Controls, counts: bool, device: str, bags: Bags) -> Array:
     equation, copies = fit.equation, copies_for(fit, controls)
-    f = score([each.with_mean() for each in equation.scorers], device, bags)
+    scorers = [each.with_mean() for each in equation.scorers]
+    both = score([*scorers, fit.association.repeated(scorers[0].bias.shape[1])], device, bags)
+    f, association = both[:, :-1], both[:, -1, 0]
     scores = equation.alone(f.transpose(0, 2, 1))  # the mean model is the last, that of fold -1
-    association = score([fit.association], device, bags)[:, 0, 0]
     drives = driving(fit, f, association)
     is_steady = drives[:, -1] & (drives[:, :-1].mean(axis=1) >= STEADY)
     role = roles(fit, scores[:, -1], association, is_steady)

@@ -32,13 +32,30 @@ from ..core.parallel import map_bags
 from ..core.points import fit_scaling
 from ..core.streaming import dense, even_rows, gather, pieces
 from ..data.bags import Array, Bags
-from .scorers import Kernel, Projection, Scorers, less_medians, onto_sphere, pool, score, sharpness_of
-from .settings import FAINT, FEWEST, N_FOLDS, NEIGHBOURHOOD, SAMPLE, SHORTLIST, Settings
+from stablemil.stable.scorers import (
+    Kernel,
+    Projection,
+    Scorers,
+    less_medians,
+    onto_sphere,
+    pool,
+    score,
+    sharpness_of,
+)
+from stablemil.stable.settings import (
+    FAINT,
+    FEWEST,
+    N_FOLDS,
+    NEIGHBOURHOOD,
+    SAMPLE,
+    SHORTLIST,
+    Settings,
+)
 
 # %% ../../nbs/stable/08_sample.ipynb #ef089f35
 def room(bags: Bags, max_instances: int) -> int:
-    """How many instances a fit holds. Very many bags get up to twice the limit, and 16 each."""
-    wanted = np.clip(8 * FEWEST * len(bags), max_instances, 2 * max_instances)
+    """How many instances a fit holds. Many bags get up to twice the limit, and at least 16 each."""
+    wanted = np.clip(10 * FEWEST * len(bags), max_instances, 2 * max_instances)
     return int(max(wanted, 2 * FEWEST * len(bags)))
 
 
@@ -103,7 +120,7 @@ class WorkingSet:
 def scale_features(bags: Bags, above: Array, settings: Settings) -> Projection:
     """The features' centres and factors, with no axes yet."""
     centre, factor = fit_scaling(bags, above, settings.scale)
-    is_whole = bags.n_instances <= settings.max_instances  # what is sampled needs the speed more
+    is_whole = bags.n_instances <= room(bags, settings.max_instances)  # else speed matters more
     return Projection(centre, factor, np.empty(0, np.float64 if is_whole else np.float32))
 
 # %% ../../nbs/stable/08_sample.ipynb #bdfce2bb
@@ -249,7 +266,9 @@ def _rescan(scorers: Sequence[Scorers], device: str, bags: Bags, fold: Array, be
     return pool(work.held_out(scorers), work.sizes, sharpness_of(scorers), work.shares)
 
 
-def rescan(scorers: Sequence[Scorers], bags: Bags, picks: Sequence[Array], fold: Array, device: str) -> Array:
+def rescan(
+    scorers: Sequence[Scorers], bags: Bags, picks: Sequence[Array], fold: Array, device: str
+) -> Array:
     """(bags, scorers) held-out pooled scores, from the `picks` and eight times as many others."""
     best = np.stack(picks, 1) - bags.offsets[:-1, None, None]
     return np.concatenate(map_bags(partial(_rescan, scorers, device), bags, fold, best))

@@ -175,6 +175,11 @@ class Scorers:
         coefficients = np.concatenate([self.coefficients, mean.coefficients], -1)
         return replace(self, coefficients=coefficients, bias=np.c_[self.bias, mean.bias])
 
+    def repeated(self, n_folds: int) -> "Scorers":
+        """The one model, as that of every fold."""
+        coefficients, bias = (v.repeat(n_folds, -1) for v in (self.coefficients, self.bias))
+        return replace(self, coefficients=coefficients, bias=bias)
+
     @property
     def columns(self) -> Array:
         return self.coefficients.reshape(len(self.coefficients), -1)
@@ -213,7 +218,10 @@ def score(
         tables = (x for _, x in pieces(some, numbers))
         read = [{key: how(x, device) for key, how in distinct.items()} for x in tables]
         z = {key: torch.cat([piece[key] for piece in read]) for key in distinct}
-        typical, pairs = None if is_typical is None else is_typical[rows], zip(scorers, keys, strict=True)
+        typical, pairs = (
+            None if is_typical is None else is_typical[rows],
+            zip(scorers, keys, strict=True),
+        )
         return np.concatenate([each.at(z[key], some.sizes, typical) for each, key in pairs], axis=1)
 
     return np.concatenate([in_run(run) for run in bag_runs(bags, numbers // 128)])

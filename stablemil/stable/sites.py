@@ -18,6 +18,7 @@ from .scorers import onto_sphere
 from stablemil.stable.settings import (
     CLEAR,
     FAINT,
+    FLAT,
     LEADING,
     LOOK_FROM,
     LOOK_LEFT,
@@ -78,7 +79,8 @@ def find_suspect(held_out: Array, design: Design) -> Array | None:
     linked = [k for k in crisp if links[k] > CLEAR and auc(design.above, shown[:, k]) > LEADING]
     if not linked:
         return None
-    best = max(linked, key=lambda k: crispness[k] * links[k])
+    # A blend of a background and a cause goes with the outcome best, but it is less crisp.
+    best = max(linked, key=lambda k: (crispness[k] - FLAT) * links[k])
     return held_out[:, best] - held_out[~shown[:, best], best].max()
 
 # %% ../../nbs/stable/09_sites.ipynb #1331bb4d

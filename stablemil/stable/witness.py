@@ -54,7 +54,9 @@ class CrossFitRidge:
 
     def _moments(self, q: Tensor) -> Tensor:
         q = q * self.weights
-        return torch.stack([q[rows].T @ x for x, rows in zip(self.parts, self.rows, strict=True)]).mT
+        return torch.stack(
+            [q[rows].T @ x for x, rows in zip(self.parts, self.rows, strict=True)]
+        ).mT
 
     def _solve(self, moments: Tensor, *folds: int) -> Tensor:
         if (out := frozenset(folds)) not in self.roots:
