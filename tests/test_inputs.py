@@ -294,10 +294,10 @@ def test_thinning_keeps_as_many_distinct_rows_of_each_bag_as_fit(sizes, limit):
 @pytest.mark.parametrize("scale", ["range", "standard", None])
 def test_scaling_is_the_same_for_any_storage_and_size_of_piece(scale, tmp_path, monkeypatch):
     x = X * (np.abs(X) > 1)
-    expected = fit_scaling(Bags(x), SICK, scale)
+    expected = fit_scaling(Bags(x), SICK, scale)[:2]
     monkeypatch.setattr(streaming, "PIECE_NUMBERS", 21)
     for bags in (Bags(x), Bags(map_sparse(x)), on_disk(x, tmp_path)):
-        assert_allclose(fit_scaling(bags, SICK, scale), expected)
+        assert_allclose(fit_scaling(bags, SICK, scale)[:2], expected)
 
 
 def with_column(values):

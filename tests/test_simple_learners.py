@@ -7,8 +7,9 @@ from scipy import sparse
 
 from stablemil import Bags
 from stablemil.baselines import MeanLogistic, SummaryForest, simple
-from stablemil.baselines.simple import bag_means, bag_summaries
+from stablemil.baselines.simple import bag_summaries
 from stablemil.core import streaming
+from stablemil.core.ranges import bag_means
 from stablemil.data import SlideBags
 
 

@@ -24,7 +24,13 @@ from stablemil.core.kernels import (
     resolve_device,
     typical_squared_distance,
 )
-from .ranges import OutlierWarning, common_columns, feature_name, sums_and_extremes
+from stablemil.core.ranges import (
+    OutlierWarning,
+    bag_means,
+    common_columns,
+    feature_name,
+    sums_and_extremes,
+)
 from .streaming import dense, dense_pieces, gather, pieces, ranges, thinned
 from .validation import check_choice, instance_limit, warn_user
 from ..data.bags import Array, Bags
@@ -52,19 +58,19 @@ def _tame_limits(bags: Bags, columns: Array, lows: Array, highs: Array) -> Array
     return limits
 
 # %% ../../nbs/core/10_points.ipynb #96e7ad09
-def survey(bags: Bags, positive: Array, tame: bool) -> tuple[Array, tuple[Array, Array]]:
-    """The mean instance, and the (lows, highs) of the negative bags and of all: each (2, d)."""
+def survey(bags: Bags, positive: Array, tame: bool) -> tuple[Any, tuple[Array, Array]]:
+    """Each bag's mean, and the (lows, highs) of the negative bags and of all: each (2, d)."""
     columns, common = common_columns(bags)
-    total, lows, highs = sums_and_extremes(common)
+    sums, lows, highs = sums_and_extremes(common)
+    means = bag_means(bags) if bags.is_sparse else sums / bags.sizes[:, None]
     limits = _tame_limits(bags, columns, lows, highs) if tame and len(bags) >= 10 else None
     if bags.is_sparse:
-        total = np.sum([x.astype(np.float64).sum(axis=0) for _, x in pieces(bags)], axis=0)
         lows, highs = (edge.astype(lows.dtype) for edge in ranges(bags, 1 * positive))
         positive = np.arange(len(lows)) == 1
     if limits is not None:
         lows, highs = lows.clip(*limits), highs.clip(*limits)
     low, high = [lows[~positive].min(0), lows.min(0)], [highs[~positive].max(0), highs.max(0)]
-    return total / bags.n_instances, (np.array(low), np.array(high))
+    return means, (np.array(low), np.array(high))
 
 # %% ../../nbs/core/10_points.ipynb #1fc39df3
 def squares(table: Any, centre: Array) -> Array:
@@ -78,10 +84,11 @@ def squares(table: Any, centre: Array) -> Array:
 Scale = Literal["range", "standard"] | None
 
 
-def fit_scaling(bags: Bags, positive: Array, scale: Scale) -> tuple[Array, Array]:
-    """The `centre` and `factor` with which `(x - centre) * factor` is scaled."""
+def fit_scaling(bags: Bags, positive: Array, scale: Scale) -> tuple[Array, Array, Any]:
+    """The `centre` and `factor` that scale as `(x - centre) * factor`, and the bags' means."""
     check_choice("scale", scale, ("range", "standard", None))
-    centre, (lows, highs) = survey(bags, positive, tame=scale == "range")
+    means, (lows, highs) = survey(bags, positive, tame=scale == "range")
+    centre = means.T @ (bags.sizes / bags.n_instances)
     spread = highs.max(axis=0).astype(np.float64) - lows.min(axis=0)
     varies = spread > 1e-13 * np.abs(centre)  # less than this is rounding error
     if scale == "range":
@@ -90,7 +97,7 @@ def fit_scaling(bags: Bags, positive: Array, scale: Scale) -> tuple[Array, Array
         spread = np.sqrt(sum(squares(x, centre) for _, x in pieces(bags)) / bags.n_instances)
     else:
         spread = np.ones_like(spread)
-    return centre, np.divide(1, spread, out=np.zeros_like(spread), where=varies)
+    return centre, np.divide(1, spread, out=np.zeros_like(spread), where=varies), means
 
 # %% ../../nbs/core/10_points.ipynb #c38087bc
 def sparse_origin(bags: Bags, centre: Array) -> Array:
@@ -118,7 +125,7 @@ class Space:
 
     @classmethod
     def fit(cls, bags: Bags, positive: Array, scale: Scale, device: str) -> Self:
-        centre, factor = fit_scaling(bags, positive, scale)
+        centre, factor, _ = fit_scaling(bags, positive, scale)
         return cls(centre, factor, sparse_origin(bags, centre) if bags.is_sparse else None, device)
 
     def keep_in(self, model: Any) -> None:

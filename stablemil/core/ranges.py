@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PROBE_ROWS', 'TIMES_BEYOND', 'LEAST_DISTANCES', 'usual_range', 'bag_traits', 'OutlierWarning', 'usual_traits',
            'unfamiliar', 'feature_name', 'describe_unfamiliar', 'fingerprints', 'name_marks', 'seen_before',
-           'sums_and_extremes', 'common_columns']
+           'sums_and_extremes', 'bag_means', 'common_columns']
 
 # %% ../../nbs/core/16_ranges.ipynb #5f955f9e
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ import pandas as pd
 from scipy import sparse
 
 from .parallel import map_bags
-from .streaming import PIECE_NUMBERS, dense, dense_pieces, gather
+from .streaming import PIECE_NUMBERS, dense, dense_pieces, for_sklearn, gather
 from ..data.bags import Array, Bags
 from ..data.files.patients import spelling
 
@@ -174,30 +174,38 @@ def seen_before(model: Any, bags: Bags) -> tuple[Array, Array, Array]:
     return np.isin(fingerprints(bags), prints), patients, is_among(ids, "bags")
 
 # %% ../../nbs/core/16_ranges.ipynb #f5841dc0
-def _edges(x: Array, starts: Array) -> tuple[Array, Array]:
+def _summary(x: Array, starts: Array) -> tuple[Array, ...]:
+    """The sums, lows and highs of the runs of rows that begin at `starts`."""
+    ways = (np.add, np.float64), (np.minimum, None), (np.maximum, None)
     if len(x) < 64 * len(starts):
-        return np.minimum.reduceat(x, starts), np.maximum.reduceat(x, starts)
+        return tuple(way.reduceat(x, starts, dtype=kind) for way, kind in ways)
     runs = np.split(x, starts[1:])  # on long runs, reduceat is ten times slower
-    return np.array([run.min(axis=0) for run in runs]), np.array([run.max(axis=0) for run in runs])
+    return tuple(np.array([way.reduce(run, dtype=kind) for run in runs]) for way, kind in ways)
 
 
-def _survey_group(bags: Bags) -> tuple[Array, Array, Array]:
-    total = np.zeros(bags.n_features)
-    owners = bags.owners
-    parts = []
+def _survey_group(bags: Bags) -> tuple[Array, ...]:
+    owners, parts = bags.owners, []
     for rows, x in dense_pieces(bags, PIECE_NUMBERS // 16):
         starts = np.flatnonzero(np.diff(owners[rows], prepend=-1))
-        total += x.sum(axis=0, dtype=np.float64)
-        parts.append((owners[rows][starts], *_edges(x, starts)))
-    seen, lows, highs = map(np.concatenate, zip(*parts, strict=True))
+        parts.append((owners[rows][starts], *_summary(x, starts)))
+    seen, sums, lows, highs = map(np.concatenate, zip(*parts, strict=True))
     starts = np.flatnonzero(np.diff(seen, prepend=-1))  # a bag that was cut is seen twice
-    return total, np.minimum.reduceat(lows, starts), np.maximum.reduceat(highs, starts)
+    pairs = (np.add, sums), (np.minimum, lows), (np.maximum, highs)
+    return tuple(way.reduceat(values, starts) for way, values in pairs)
 
 
 def sums_and_extremes(bags: Bags) -> tuple[Array, Array, Array]:
-    """Each feature's sum, and its lowest and highest value in each bag: (bags, features)."""
-    totals, lows, highs = zip(*map_bags(_survey_group, bags), strict=True)
-    return np.sum(totals, axis=0), np.concatenate(lows), np.concatenate(highs)
+    """Each feature's sum, and its lowest and highest value, in each bag: (bags, features)."""
+    sums, lows, highs = map(np.concatenate, zip(*map_bags(_survey_group, bags), strict=True))
+    return sums, lows, highs
+
+
+def bag_means(bags: Bags) -> Any:
+    """The mean instance of each bag, as (bags, features). It is sparse if they are."""
+    if not bags.is_sparse:
+        return sums_and_extremes(bags)[0] / bags.sizes[:, None]
+    shares = 1 / bags.sizes[bags.owners], np.arange(bags.n_instances), bags.offsets
+    return for_sklearn(sparse.csr_array(shares) @ bags.matrix)
 
 # %% ../../nbs/core/16_ranges.ipynb #9a15fefa
 def common_columns(bags: Bags, share: float = 0.5) -> tuple[Array, Bags]:

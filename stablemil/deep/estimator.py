@@ -131,7 +131,7 @@ def _check_settings(model: "DeepEstimator") -> None:
 def _scaling(bags: Bags, positive: Array, scale: Scale, shape: Shape) -> tuple[Array, Array]:
     if scale is None:
         return np.zeros(1), np.ones(1)
-    centre, factor = (values.reshape(shape) for values in fit_scaling(bags, positive, scale))
+    centre, factor = (values.reshape(shape) for values in fit_scaling(bags, positive, scale)[:2])
     if len(shape) == 1:
         return centre, factor
     spread = np.divide(1, factor, out=np.zeros_like(factor), where=factor > 0)

@@ -147,13 +147,14 @@ def prepare(bags: Bags, outcome: Outcome, settings: Settings, rng: RandomState) 
     fold = deal(above, patients, bags.sites, rng)
     none = np.empty((len(bags), 0))
     design = Design(outcome, patients, fold, encoded_covariates(bags), none, none)
-    scaling = scale_features(bags, above, settings)
+    scaling, means = scale_features(bags, above, settings)
     budget = room(bags, settings.max_instances)
-    depth = int(np.clip(budget // (8 * len(bags)), 1, FEWEST))  # four screens take half at most
+    depth = int(np.clip(budget // (8 * len(bags)), 2, FEWEST))  # four screens take half at most
 
     def hold(count: int, picks: Sequence[Array]) -> WorkingSet:
-        best = [each[:, :depth] for each in picks]
-        return WorkingSet(bags, fold, random_rows(bags, count, rng), best, device)
+        work = WorkingSet(bags, fold, random_rows(bags, count, rng), picks, device, depth)
+        work.means = means if picks else None
+        return work
 
     if bags.n_instances <= budget:
         return survey(bags, hold(budget, []), scaling, design, settings, rng)
@@ -213,9 +214,7 @@ def weigh(
     held_out, tolls = joined(proposals)
     weights = fit_weights(held_out, design, tolls)
     if study.picks:  # whole bags have higher tops, and truer counts
-        owners = np.repeat(np.arange(len(proposals)), [len(p.tolls) for p in proposals])
-        kept = np.isin(owners, owners[weights > 0])  # a view's other scorers come almost free
-        scorers = _chosen(proposals, kept)
+        scorers, kept = _chosen(proposals, weights > 0), weights > 0
         held_out[:, kept] = rescan(scorers, study.bags, study.picks, design.fold, study.work.device)
         weights[kept] = fit_weights(held_out[:, kept], design, tolls[kept])
     scorers, kept = _chosen(proposals, weights > 0), weights > 0

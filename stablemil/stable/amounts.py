@@ -9,6 +9,7 @@ __all__ = ['site_ridge', 'cross_fit', 'anneal', 'linear_amounts', 'amounts']
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -51,10 +52,13 @@ def cross_fit(vectors: Tensor, design: Design) -> Tensor:
     return (vectors.T @ (axes / lengths @ w.flatten(1))).reshape(-1, *w.shape[1:]) if is_wide else w
 
 # %% ../../nbs/stable/10_amounts.ipynb #dae103e5
-def anneal(phi: Tensor, work: WorkingSet, design: Design) -> tuple[Tensor, Tensor, Array]:
+def anneal(
+    phi: Tensor, work: WorkingSet, design: Design, means: Tensor | None = None
+) -> tuple[Tensor, Tensor, Array]:
     """Scorers on the features `phi`, for poolings from the mean to nearly the maximum.
 
     Returns their (features, scorers, folds) weights, their biases and their held-out poolings.
+    `means` are the whole bags' mean features, which a sample shows only roughly.
     """
     shares = work.tensor(work.shares)
     cells = torch.stack([work.bags.owners, torch.arange(len(shares), device=phi.device)])
@@ -62,7 +66,7 @@ def anneal(phi: Tensor, work: WorkingSet, design: Design) -> tuple[Tensor, Tenso
     for sharpness in SHARPNESS:
         attention = work.bags.softmax(sharpness * f + shares.log()).clamp(min=1e-12)
         vectors = torch.sparse_coo_tensor(cells, attention, check_invariants=False) @ phi
-        w = cross_fit(vectors, design).float()
+        w = cross_fit(vectors if sharpness or means is None else means, design).float()
         scores = phi @ by_columns(w.flatten(1))
         mean = shares @ scores / len(work.sizes)
         spread = (shares @ (scores - mean).square() / len(work.sizes)).sqrt() + 1e-12
@@ -77,6 +81,14 @@ def anneal(phi: Tensor, work: WorkingSet, design: Design) -> tuple[Tensor, Tenso
 _SHARPNESS = np.repeat(SHARPNESS, len(BAG_PENALTIES))
 
 
+def _features(view: Projection, table: Any) -> Tensor:
+    if not sparse.issparse(table):
+        return torch.from_numpy(replace(view, axes=np.empty(0, np.float32)).scaled(table)).float()
+    x = table.multiply(view.factor).tocoo()
+    cells, values = torch.from_numpy(np.array(x.coords)), torch.from_numpy(x.data)
+    return torch.sparse_coo_tensor(cells, values, x.shape, check_invariants=False).float()
+
+
 def linear_amounts(work: WorkingSet, scaling: Projection, design: Design) -> Proposal:
     """Annealed scorers on all the features. The smoothest, as the simplest, pay no toll."""
     n, factor = len(work.shares), scaling.factor
@@ -87,15 +99,13 @@ def linear_amounts(work: WorkingSet, scaling: Projection, design: Design) -> Pro
     factor = factor / np.sqrt(np.where(spreads > 0, spreads, spreads.max() or 1.0))
     view = Projection(scaling.centre, factor, np.empty(0, scaling.axes.dtype))
     if sparse.issparse(work.table):  # it stays sparse, and the bias takes the centre's place
-        view, x = replace(view, centre=0 * view.centre), work.table.multiply(view.factor).tocoo()
-        cells = torch.from_numpy(np.array(x.coords))
-        values = torch.from_numpy(x.data)
-        phi = torch.sparse_coo_tensor(cells, values, x.shape, check_invariants=False)
-    else:
-        phi = torch.from_numpy(replace(view, axes=np.empty(0, np.float32)).scaled(work.table))
+        view = replace(view, centre=0 * view.centre)
+    phi, means = (
+        x if x is None else _features(view, x).to(work.device) for x in (work.table, work.means)
+    )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
-        w, bias, held_out = anneal(phi.float().to(work.device), work, design)
+        w, bias, held_out = anneal(phi, work, design, means)
     learned = w.cpu().numpy(), bias.double().cpu().numpy()
     tolls = np.resize(np.less(BAG_PENALTIES, max(BAG_PENALTIES)), len(bias))
     return Proposal(Scorers(view, *learned, _SHARPNESS, _SHARPNESS < 0), held_out, 1.0 * tolls)
