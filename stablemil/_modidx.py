@@ -733,6 +733,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                          'stablemil.core.parallel.map_bags': ('core/parallel.html#map_bags', 'stablemil/core/parallel.py'),
                                          'stablemil.core.parallel.n_workers': ( 'core/parallel.html#n_workers',
                                                                                 'stablemil/core/parallel.py'),
+                                         'stablemil.core.parallel.numpy_threads': ( 'core/parallel.html#numpy_threads',
+                                                                                    'stablemil/core/parallel.py'),
                                          'stablemil.core.parallel.on_dask': ('core/parallel.html#on_dask', 'stablemil/core/parallel.py'),
                                          'stablemil.core.parallel.spread': ('core/parallel.html#spread', 'stablemil/core/parallel.py'),
                                          'stablemil.core.parallel.task': ('core/parallel.html#task', 'stablemil/core/parallel.py')},

@@ -19,6 +19,7 @@ from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
 from .outcomes import Kind, check_outcome, facets, sides
+from .parallel import in_threads, numpy_threads
 from .streaming import PIECE_NUMBERS, dense, gather
 from .validation import check_per_bag, warn_user
 from ..data.bags import Array, Bags, check_order, is_plain_text, one_per_bag
@@ -51,8 +52,9 @@ def _sketches(bags: Bags, rows: Array) -> Array:
     step = max(1, PIECE_NUMBERS // 8 // bags.n_features)
     spread = gather(bags, rows[:: -(-len(rows) // step)]).std(axis=0, dtype=np.float64)
     mixtures /= np.where(spread > 0, spread, spread.max() or 1)[:, None]
-    starts = range(0, len(rows), step)
-    return np.concatenate([gather(bags, rows[i : i + step]) @ mixtures for i in starts])
+    parts = [(rows[i : i + step],) for i in range(0, len(rows), step)]
+    with numpy_threads().limit(limits=1):
+        return np.concatenate(list(in_threads(lambda some: gather(bags, some) @ mixtures, parts)))
 
 
 def linked(n: int, first: Array, second: Array) -> Array:

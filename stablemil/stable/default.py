@@ -17,6 +17,7 @@ from sklearn.utils.validation import check_is_fitted
 from ..core.estimator import BagClassifier, BagEstimator
 from ..core.kernels import resolve_device
 from ..core.outcomes import Classes, Outcome
+from ..core.parallel import numpy_threads
 from ..core.points import Scale
 from ..core.ranges import OutlierWarning
 from ..core.several_classes import Treatment, best_rows, patient_codes
@@ -96,7 +97,8 @@ class StableModel(BagEstimator):
 
     def _fit_outcome(self, bags: Bags, outcome: Outcome) -> Array:
         rng = check_random_state(self.random_state)
-        self.model_ = model = learn(bags, outcome, self._settings(bags), rng)
+        with numpy_threads().limit(limits=1):
+            self.model_ = model = learn(bags, outcome, self._settings(bags), rng)
         self.causes_ = "few" if model.few else "many"
         self.out_of_fold_ = model.out_of_fold
         self.trust_ = model.trust
