@@ -100,9 +100,8 @@ def linear_amounts(work: WorkingSet, scaling: Projection, design: Design) -> Pro
     view = Projection(scaling.centre, factor, np.empty(0, scaling.axes.dtype))
     if sparse.issparse(work.table):  # it stays sparse, and the bias takes the centre's place
         view = replace(view, centre=0 * view.centre)
-    phi, means = (
-        x if x is None else _features(view, x).to(work.device) for x in (work.table, work.means)
-    )
+    phi = _features(view, work.table).to(work.device)
+    means = None if work.means is None else _features(view, work.means).to(work.device)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
         w, bias, held_out = anneal(phi, work, design, means)

@@ -253,7 +253,7 @@ Screen = Callable[[Bags, Array], Array]  # from bags and their folds to (instanc
 
 
 def _best_positions(screen: Screen, depth: int, bags: Bags, fold: Array) -> Array:
-    scores = torch.from_numpy(screen(bags, fold).T.copy()).split(bags.sizes.tolist(), 1)
+    scores = torch.split(torch.from_numpy(screen(bags, fold).T.copy()), bags.sizes.tolist(), 1)
     ranks = [f.topk(min(depth, f.shape[1])).indices.numpy() for f in scores]
     return np.array([each[:, np.arange(depth).clip(max=each.shape[1] - 1)] for each in ranks])
 
