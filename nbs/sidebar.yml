@@ -144,6 +144,7 @@ website:
               - core/10_points.ipynb
               - core/15_pipelines.ipynb
               - loading.ipynb
+              - reading.ipynb
               - converting.ipynb
           - section: The readers
             contents:

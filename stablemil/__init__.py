@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from stablemil.core.estimator import BagRegressor as BagRegressor
     from stablemil.core.estimator import BagSurvival as BagSurvival
     from stablemil.core.pipelines import InstanceTransformer as InstanceTransformer
-    from stablemil.core.pipelines import read_for as read_for
     from stablemil.core.pipelines import with_tfidf as with_tfidf
     from stablemil.core.ranges import OutlierWarning as OutlierWarning
     from stablemil.core.saving import ModelFileError as ModelFileError
@@ -34,6 +33,8 @@ if TYPE_CHECKING:
     from stablemil.data.files.single_cells import write_scores as write_scores
     from stablemil.data.slides import pool_patients as pool_patients
     from stablemil.loading import load as load
+    from stablemil.reading import read as read
+    from stablemil.reading import read_for as read_for
     from stablemil.stable.bounds import negative_bags_needed as negative_bags_needed
     from stablemil.stable.default import StableMIL as StableMIL
     from stablemil.stable.effects import instance_effects as instance_effects
@@ -48,7 +49,7 @@ else:
             "core.estimator": ["BagClassifier", "BagRegressor", "BagSurvival"],
             "core.cautions": ["LeakWarning", "SiteWarning"],
             "core.ranges": ["OutlierWarning"],
-            "core.pipelines": ["read_for", "with_tfidf", "InstanceTransformer"],
+            "core.pipelines": ["with_tfidf", "InstanceTransformer"],
             "core.saving": ["ModelFileError", "save"],
             "data.files.single_cells": ["write_scores"],
             "core.validation": ["CautionWarning", "PositiveClassWarning", "WeakSignalWarning"],
@@ -58,6 +59,7 @@ else:
             "data.files.request": ["FileError", "SkippedWarning"],
             "data.slides": ["pool_patients"],
             "loading": ["load"],
+            "reading": ["read", "read_for"],
             "stable.bounds": ["negative_bags_needed"],
             "stable.default": ["StableMIL"],
             "stable.effects": ["instance_effects"],

@@ -11,9 +11,17 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from test_cli import run
 
-from stablemil import Bags, FileError, SkippedWarning, StableMIL, load, read_bags, write_bags
+from stablemil import (
+    Bags,
+    FileError,
+    SkippedWarning,
+    StableMIL,
+    load,
+    read_bags,
+    read_for,
+    write_bags,
+)
 from stablemil.baselines import MILES, MeanLogistic
-from stablemil.core.pipelines import read_for
 from stablemil.data.files import read_file
 from stablemil.data.files.single_cells import write_scores
 from stablemil.data.folder import find_file

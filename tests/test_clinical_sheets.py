@@ -11,9 +11,8 @@ import pytest
 from pandas.testing import assert_frame_equal
 from typer.testing import CliRunner
 
-from stablemil import Bags, load, read_bags, write_bags
+from stablemil import Bags, load, read_bags, read_for, write_bags
 from stablemil.cli import app
-from stablemil.core.pipelines import read_for
 from stablemil.data.files import FileError, SkippedWarning, read_file
 
 N, SIZE = 30, 4

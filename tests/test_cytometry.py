@@ -13,9 +13,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from saved_cells import make
 from test_cli import run, table
 
-from stablemil import FileError, SkippedWarning, load, read_bags, write_bags
+from stablemil import FileError, SkippedWarning, load, read_bags, read_for, write_bags
 from stablemil.baselines import MeanLogistic
-from stablemil.core.pipelines import read_for
 from stablemil.data.files import cytometry, read_file
 from stablemil.data.folder import find_file
 

@@ -18,9 +18,20 @@ BUILDS_ON = {
     "stable": {"data", "core", "baselines"},
     "converting": {"data", "stable"},
     "loading": {"data", "core", "baselines", "deep", "stable", "converting"},
+    "reading": {"data", "core", "images"},
     "evaluation": {"data", "core", "baselines", "images", "stable"},
     "experiments": {"data", "core", "baselines", "deep", "stable", "evaluation"},
-    "cli": {"data", "core", "baselines", "deep", "images", "loading", "evaluation", "experiments"},
+    "cli": {
+        "data",
+        "core",
+        "baselines",
+        "deep",
+        "images",
+        "loading",
+        "reading",
+        "evaluation",
+        "experiments",
+    },
 }
 MODULE = rf"stablemil\.({'|'.join(BUILDS_ON)})(\.\w+)*"
 IMPORTERS = ("import_module", "__import__")

@@ -10,10 +10,9 @@ import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
-from stablemil import Bags, load, read_bags
+from stablemil import Bags, load, read_bags, read_for
 from stablemil.baselines import MeanLogistic
 from stablemil.cli import app
-from stablemil.core.pipelines import read_for
 from stablemil.data.files import FileError, read_file
 
 N = 24

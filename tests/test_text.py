@@ -11,9 +11,8 @@ import pytest
 from numpy.testing import assert_allclose
 from test_cli import run, table
 
-from stablemil import FileError, SkippedWarning, load, read_bags, write_bags
+from stablemil import FileError, SkippedWarning, load, read_bags, read_for, with_tfidf, write_bags
 from stablemil.baselines import MILES, MeanLogistic
-from stablemil.core.pipelines import read_for, with_tfidf
 from stablemil.data.files.sentences import check_encoder
 from stablemil.evaluation import cross_val_explain
 

@@ -87,7 +87,7 @@ from stablemil.data.files.text_formats import (
 )
 from .writing import FilePath
 from ..slide_files import SUFFIXES
-from ..slides import noting
+from ..slides import noting, pool_patients
 
 # %% ../../../nbs/data/files/18_reading.ipynb #73b39f98
 _ONE_BAG = (*SUFFIXES, *FCS_SUFFIXES)
@@ -136,7 +136,7 @@ def _names_file(path: Path) -> str | None:
     stem, _, suffix = re.sub(r"\.(gz|bz2|xz)$", "", path.name).rpartition(".")
     names = path.with_name(f"{stem}.names")
     if suffix.lower() in ("data", "test") and names.is_file():
-        return read_bytes(names).decode(errors="replace").replace("\r", "")
+        return as_utf8(read_bytes(names), Request()).decode()
     return None
 
 
@@ -354,7 +354,7 @@ def _outcome(
     values = labels if follow_up is None else follow_up["time"].to_numpy()
     assert values is not None
     missing = pd.isna(values)
-    if request.skip_missing and not request.drop_incomplete and 0 < missing.sum() < len(missing):
+    if request.skip_missing and 0 < missing.sum() < len(missing):
         ids = some(found.bags.ids[missing])
         request.skip(f"Skipped {count(missing.sum(), 'bag')} with no {what}: {ids}.")
         kept = kept[~missing]
@@ -392,12 +392,16 @@ def _finished(found: Found, request: Request) -> tuple[Bags, Any, str | None]:
         if not request.drop_incomplete:
             raise
         y, kind, kept = None, None, np.arange(len(found.bags))
-        request.notes.append(f"No label is shown. {error}")
+        request.skip(f"The labels are left out. {error}")
     bags = found.bags if len(kept) == len(found.bags) else found.bags[kept]
     has_patients = False
     for role in (role for role in ("patient", "site") if role in found.per_bag):
-        if request.drop_incomplete and pd.isna(found.per_bag[role]).any():
-            request.notes.append(f"Some bags have no {role}, so none is shown.")
+        if (
+            request.drop_incomplete
+            and role == "patient"
+            and pd.isna(found.per_bag[role][kept]).any()
+        ):
+            request.skip("Some bags have no patient, so the patients are left out.")
             continue
         name, has_patients = request.sources.get(role, role), has_patients or role == "patient"
         values = complete(found.per_bag[role][kept], role, name, lambda bag: found.where(kept[bag]))
@@ -442,6 +446,18 @@ class Reading:
     outcome: str | None = None  # classes, grades, numbers or survival; None if absent or in doubt
     target: str | None = None  # the column of the label, or of the time
 
+    def pooled(self) -> "Reading":
+        """The reading with one bag for each patient."""
+        bags, y = pool_patients(self.bags, self.y)
+        note = f"Pooled {count(len(self.bags), 'bag')} into {len(bags):,}, one for each patient."
+        return replace(self, bags=bags, y=y, notes=[*self.notes, note])
+
+    def bags_and_labels(self) -> tuple[Bags, Any]:
+        """Just these two, with a `SkippedWarning` for each thing that was left out."""
+        for note in self.skipped:
+            warnings.warn(note, SkippedWarning, stacklevel=3)
+        return self.bags, self.y
+
 
 _ONLY_FOR: dict[str, tuple[str, ...]] = {
     "layer": ("AnnData", "slides"),
@@ -460,6 +476,10 @@ def _check_applied(request: Request, layout: str) -> None:
 
 def fulfil(request: Request, source: Any) -> Reading:
     """Read `source` with the options of a `request`."""
+    if not (isinstance(source, str | os.PathLike | pd.DataFrame) or is_anndata(source)):
+        raise ValueError(f"Expected a path or a data frame, not {type(source).__name__}.")
+    if request.n_features is not None and not 0 < request.n_features <= MAX_FEATURES:
+        raise ValueError(f"n_features must be between 1 and {MAX_FEATURES:,}.")
     given = Path(source).expanduser() if isinstance(source, str | os.PathLike) else source
     found, name = _labelled(given, request)
     with _about(source, _kind(source)):
@@ -471,7 +491,8 @@ def fulfil(request: Request, source: Any) -> Reading:
     if request.assume_alike:
         bags.recipe = noting(bags.recipe, "assume_alike")
     target = None if y is None else request.sources.get("label")
-    return Reading(bags, y, name, request.notes, request.skipped, kind, target)
+    reading = Reading(bags, y, name, request.notes, request.skipped, kind, target)
+    return reading.pooled() if request.pool_patients else reading
 
 # %% ../../../nbs/data/files/18_reading.ipynb #2bd2300c
 _Labels: TypeAlias = FilePath | pd.DataFrame | pd.Series | Mapping[Any, Any]
@@ -505,18 +526,14 @@ class _Options(TypedDict, total=False):
     device: str
     patient_parts: int | None
     assume_alike: bool
+    pool_patients: bool
 
 
 def read_file(source: Any, **options: Unpack[_Options]) -> Reading:
     """Read bags as `read_bags` does, and say how. See there for the options."""
     if unknown := [name for name in options if name not in _Options.__annotations__]:
         raise TypeError(f"There is no option {some(unknown)}. See help(read_bags).")
-    if not (isinstance(source, str | os.PathLike | pd.DataFrame) or is_anndata(source)):
-        raise ValueError(f"Expected a path or a data frame, not {type(source).__name__}.")
-    request = Request(**options)
-    if request.n_features is not None and not 0 < request.n_features <= MAX_FEATURES:
-        raise ValueError(f"n_features must be between 1 and {MAX_FEATURES:,}.")
-    return fulfil(request, source)
+    return fulfil(Request(**options), source)
 
 # %% ../../../nbs/data/files/18_reading.ipynb #719380fe
 def read_bags(source: Any, **options: Unpack[_Options]) -> tuple[Bags, Array | Any]:
@@ -563,10 +580,8 @@ def read_bags(source: Any, **options: Unpack[_Options]) -> tuple[Bags, Array | A
       `TCGA-05-4250-01Z`; 0 for none. By default the names show it.
     - `assume_alike`: take the features to be made like each other and like a model's, whatever
       their files record.
+    - `pool_patients`: make one bag of each patient's bags.
 
     A fault in a file raises `FileError`, a `ValueError`. What is left out gives a `SkippedWarning`.
     """
-    reading = read_file(source, **options)
-    for note in reading.skipped:
-        warnings.warn(note, SkippedWarning, stacklevel=2)
-    return reading.bags, reading.y
+    return read_file(source, **options).bags_and_labels()

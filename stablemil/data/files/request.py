@@ -139,7 +139,9 @@ class Request:
     device: str = AUTO
     patient_parts: int | None = None
     assume_alike: bool = False
-    drop_incomplete: bool = False  # do without labels, patients or sites that some bags lack
+    pool_patients: bool = False
+    drop_incomplete: bool = False  # do without labels or patients that some bags lack
+    only_named: bool = False  # no column is a feature unless `columns` says so
     notes: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     sources: dict[str, str] = field(default_factory=dict)  # the column that last got each role

@@ -490,7 +490,7 @@ def header_roles(table: Table, request: Request) -> Roles:
     unused = [p for p in roles if roles[p] == "spare"] + [p for p in free if is_words(table, p)]
     if not (has_outcome(roles) or "unused" in roles.values()) and request.labels is None:
         _hint_at_label(table, [*unused, *free[:3], *free[-3:]], bags, request)
-    if request.drop_incomplete and "feature" in request.roles.values():  # a model named its own
+    if request.only_named:
         roles |= dict.fromkeys(free, "ignore")
     return roles
 
