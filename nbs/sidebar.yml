@@ -53,6 +53,7 @@ website:
             contents:
               - baselines/index.ipynb
               - baselines/10_simple.ipynb
+              - baselines/11_site_aware.ipynb
               - baselines/01_mifv.ipynb
               - baselines/03_miles.ipynb
               - baselines/04_misvm.ipynb

@@ -44,6 +44,8 @@ _ESTIMATORS = (
     *(StableMIL, PaperStableMIL, baselines.MeanLogistic, baselines.SummaryForest),
     *(baselines.MeanRegressor, baselines.MeanSurvival),
     *(baselines.SummaryForestRegressor, baselines.SummaryForestSurvival),
+    *(baselines.SiteRidge, baselines.SiteAttention),
+    *(baselines.PooledRidge, baselines.PooledRidgeRegressor, baselines.PooledRidgeSurvival),
     *(baselines.MiFV, baselines.MILES, baselines.MiSVM, baselines.MiGraph),
     *(baselines.MILESPlus, baselines.MICS, baselines.MIKI),
     *(deep.CausalMIL, deep.MiNet, deep.AttentionMIL, deep.KernelAttentionMIL, deep.MIVAE),

@@ -4,9 +4,10 @@
 
 # %% auto #0
 __all__ = ['MICS', 'MIKI', 'MILES', 'MILESPlus', 'MeanLogistic', 'MiFV', 'MiGraph', 'MiSVM', 'SummaryForest', 'MeanRegressor',
-           'MeanSurvival', 'SummaryForestRegressor', 'SummaryForestSurvival', 'covariates_alone']
+           'MeanSurvival', 'SummaryForestRegressor', 'SummaryForestSurvival', 'PooledRidge', 'PooledRidgeRegressor',
+           'PooledRidgeSurvival', 'SiteAttention', 'SiteRidge', 'covariates_alone']
 
-# %% ../../nbs/baselines/index.ipynb #ccbc722d
+# %% ../../nbs/baselines/index.ipynb #ea8ba44c
 from .mifv import MiFV as MiFV
 from .migraph import MiGraph as MiGraph
 from .miles import MILES as MILES
@@ -18,11 +19,16 @@ from .simple import SummaryForest as SummaryForest
 from .simple import SummaryForestRegressor as SummaryForestRegressor
 from .simple import SummaryForestSurvival as SummaryForestSurvival
 from .simple import covariates_alone as covariates_alone
+from .site_aware import PooledRidge as PooledRidge
+from .site_aware import PooledRidgeRegressor as PooledRidgeRegressor
+from .site_aware import PooledRidgeSurvival as PooledRidgeSurvival
+from .site_aware import SiteAttention as SiteAttention
+from .site_aware import SiteRidge as SiteRidge
 from .weighted import MICS as MICS
 from .weighted import MIKI as MIKI
 from .weighted import MILESPlus as MILESPlus
 
-# %% ../../nbs/baselines/index.ipynb #ef6c10cc
+# %% ../../nbs/baselines/index.ipynb #34c0329a
 _all_ = [
     "MICS",
     "MIKI",
@@ -37,5 +43,10 @@ _all_ = [
     "MeanSurvival",
     "SummaryForestRegressor",
     "SummaryForestSurvival",
+    "PooledRidge",
+    "PooledRidgeRegressor",
+    "PooledRidgeSurvival",
+    "SiteAttention",
+    "SiteRidge",
     "covariates_alone",
 ]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_ITERATIONS', 'LEAF_SIZE', 'LEAST_SLOPE', 'SPARE_TREE', 'PRIOR_VARIANCE', 'fit_linear_rule', 'cross_fitted',
            'fit_outcome_rule', 'MeanEstimator', 'MeanLogistic', 'MeanRegressor', 'MeanSurvival', 'bag_summaries',
-           'fit_forest', 'sum_of_trees', 'ForestEstimator', 'SummaryForest', 'SummaryForestRegressor',
+           'fit_forest', 'sum_of_trees', 'fit_line', 'ForestEstimator', 'SummaryForest', 'SummaryForestRegressor',
            'SummaryForestSurvival', 'CovariatesAlone', 'CovariateClassifier', 'CovariateRegressor', 'CovariateSurvival',
            'covariates_alone']
 
@@ -206,9 +206,17 @@ def sum_of_trees(summaries: Any, centre: Array, scale: Array, trees: Trees) -> A
     values = np.vstack([trees(_standardised(x, centre, scale)) for x in parts])
     return values.sum(axis=1, dtype=np.float64)
 
-# %% ../../nbs/baselines/10_simple.ipynb #fcf8de38
+# %% ../../nbs/baselines/10_simple.ipynb #8f86943f
 LEAF_SIZE = 3  # a single bag's residual is mostly noise
 LEAST_SLOPE = 1e-3  # at zero, all bags would tie
+
+
+def fit_line(outcome: Outcome, held_out: Array) -> tuple[float, float]:
+    """The slope and the intercept that make margins of held-out scores."""
+    mean, spread = held_out.mean(), held_out.std() or 1.0
+    (w,), b = fit_ridge(outcome, ((held_out - mean) / spread)[:, None], C=1.0)
+    slope = float(max(w, LEAST_SLOPE) / spread)
+    return slope, float(b - slope * mean)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -233,10 +241,7 @@ class ForestEstimator(BagEstimator):
             return sum_of_trees(x[test], *fit_forest(forest, x[train], target[train]))
 
         held_out = cross_fitted(bags, outcome, sums)
-        mean, spread = held_out.mean(), held_out.std() or 1.0
-        (w,), b = fit_ridge(outcome, ((held_out - mean) / spread)[:, None], C=1.0)
-        self.slope_ = float(max(w, LEAST_SLOPE) / spread)
-        self.intercept_ = float(b - self.slope_ * mean)
+        self.slope_, self.intercept_ = fit_line(outcome, held_out)
         self.centre_, self.scale_, self.trees_ = fit_forest(forest, x, target)
         return self.slope_ * held_out + self.intercept_
 

@@ -369,7 +369,7 @@ def known_labels(y: Any, model: Any) -> Any:
     return pd.Categorical(labels, classes, ordered=True) if kind == "grades" else labels
 
 # %% ../../nbs/cli/01_reading.ipynb #04d0088f
-_SIMPLE = ("MeanLogistic", "SummaryForest")
+_SIMPLE = ("MeanLogistic", "SummaryForest", "SiteRidge", "SiteAttention", "PooledRidge")
 _BASELINES = ("MiSVM", "MILES", "MiGraph", "MiFV", "MILESPlus", "MICS", "MIKI")
 _DEEP = ("CausalMIL", "MiNet", "AttentionMIL", "KernelAttentionMIL", "MIVAE")
 METHODS = {
@@ -379,7 +379,7 @@ METHODS = {
     **{name: ("stablemil.deep", name) for name in _DEEP},
     "CausalMIL-paper": ("stablemil.deep", "CausalMIL.from_paper"),
 }
-_STEMS = {name: name for name in ("StableMIL", "SummaryForest", "AttentionMIL")}
+_STEMS = {name: name for name in ("StableMIL", "SummaryForest", "PooledRidge", "AttentionMIL")}
 _STEMS["MeanLogistic"] = "Mean"  # these methods have a StableMILRegressor, a MeanSurvival and so on
 _ENDINGS = {"numbers": "Regressor", "survival": "Survival"}
 

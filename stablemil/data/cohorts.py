@@ -6,7 +6,7 @@
 __all__ = ['ADDRESSES', 'Labelled', 'PACED', 'SAME_PATIENT', 'RATE', 'BAND', 'WINDOW', 'OTHER', 'VENTRICULAR', 'UNCLEAR',
            'STRIP_SECONDS', 'FEWEST_BEATS', 'STRIP_SHARE', 'N_RECORDS', 'BROWN_CREEPER', 'AGE_CUTS', 'AGE_BANDS',
            'TILE', 'GRID', 'ENCODER', 'COHORTS', 'UNSCORED', 'TCGA', 'TCGA_OUTCOMES', 'ecg_strips', 'build_ecg',
-           'build_birds', 'build_kidney', 'colon_tiles', 'build_colon', 'Cohort', 'load_cohort']
+           'build_birds', 'build_kidney', 'colon_tiles', 'build_colon', 'Cohort', 'published_splits', 'load_cohort']
 
 # %% ../../nbs/data/13_cohorts.ipynb #9ac7f6b0
 import hashlib
@@ -313,7 +313,7 @@ TCGA_OUTCOMES = {
     for name in ("kidney-survival", "glioma-survival", "liver-grade", "stomach-leukocytes")
 }
 
-# %% ../../nbs/data/13_cohorts.ipynb #ae31969f
+# %% ../../nbs/data/13_cohorts.ipynb #853a538d
 def _numbered(names: Array) -> list[str]:
     """With a number after each repeat, as two of TCGA's files hold slides of one name."""
     repeats = pd.Series(names).groupby(names).cumcount()
@@ -335,7 +335,7 @@ def _covariates(stored: Any) -> pd.DataFrame | None:
     return pd.DataFrame(stored["covariates"], columns=np.asarray(names).tolist())
 
 
-def _read_derived(name: str, cohort: Cohort) -> Labelled:
+def _derived_file(name: str, cohort: Cohort) -> Path:
     place = cohort.file or f"cohorts/{name}.npz"
     paths = [folder / place for folder in data_folders()]
     if not (path := next((path for path in paths if path.is_file()), None)):
@@ -344,6 +344,17 @@ def _read_derived(name: str, cohort: Cohort) -> Labelled:
             f"The {name} cohort is derived data {origin}, and is not at {paths[0]}. "
             f"If you have a copy, set STABLEMIL_DATA to the folder that holds {place}."
         )
+    return path
+
+
+def published_splits(name: str) -> Array:
+    """(10, slides) for one of `TCGA`: 1 for training, 2 for validation and 3 for testing."""
+    with np.load(_derived_file(name, TCGA[name])) as stored:
+        return np.asarray(stored["published_split"])
+
+
+def _read_derived(name: str, cohort: Cohort) -> Labelled:
+    path = _derived_file(name, cohort)
     try:
         with path.open("rb") as file, np.load(file) as stored:
             x, owners, y = stored["x"], stored["bag"], _outcome(stored)

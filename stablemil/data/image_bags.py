@@ -5,11 +5,8 @@
 # %% auto #0
 __all__ = ['witness_bags', 'coloured_bags', 'tinted_bags', 'load_colon_cancer', 'load_colon_tissue']
 
-# %% ../../nbs/data/10_image_bags.ipynb #7c58b0ad
-import hashlib
-import zipfile
+# %% ../../nbs/data/10_image_bags.ipynb #f37a5190
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from io import BytesIO
 from numbers import Integral
@@ -24,8 +21,7 @@ from PIL import Image
 from scipy.io import loadmat
 
 from .bags import Array, Bags
-from .files.writing import atomic
-from .folder import MissingDataError, cache_folder, data_folders, tar_files
+from .folder import MissingDataError, cached, data_folders, stamps, tar_files
 from .shifts import Sample, Task, labelled_instances
 
 # %% ../../nbs/data/10_image_bags.ipynb #f1bcd10c
@@ -224,7 +220,7 @@ def _colon_files(sources: list[Path], n_images: int) -> dict[str, bytes]:
         raise ValueError(f"Colon Cancer in {sources[0].parent} is incomplete: no {missing[0]}.")
     return found
 
-# %% ../../nbs/data/10_image_bags.ipynb #2b890836
+# %% ../../nbs/data/10_image_bags.ipynb #77b924da
 def _read_image(files: dict[str, bytes], number: int) -> tuple[Array, Array]:
     """The pixels, and a row of (image number, x, y, is epithelial) for each nucleus."""
     name = f"img{number}.bmp"
@@ -244,29 +240,19 @@ def _read_image(files: dict[str, bytes], number: int) -> tuple[Array, Array]:
     return pixels, np.array(sorted(rows, key=lambda row: (row[2], row[1]))).reshape(-1, 4)
 
 
-def _unpack(sources: list[Path], n_images: int) -> tuple[Array, Array]:
+def _unpack(sources: list[Path], n_images: int) -> dict[str, Array]:
     files = _colon_files(sources, n_images)
     images, nuclei = zip(*(_read_image(files, n) for n in range(1, n_images + 1)), strict=True)
-    return np.stack(images), np.concatenate(nuclei)
+    return {"images": np.stack(images), "nuclei": np.concatenate(nuclei)}
 
-# %% ../../nbs/data/10_image_bags.ipynb #7e6dfca3
-def _tissue(n_images: int) -> tuple[Array, Array]:
+# %% ../../nbs/data/10_image_bags.ipynb #c0197ee0
+def _tissue(n_images: int) -> dict[str, Array]:
     if not isinstance(n_images, Integral) or not 1 <= n_images <= _COLON_IMAGES:
         raise ValueError(f"n_images must be from 1 to {_COLON_IMAGES}, not {n_images!r}.")
     sources = _locate_colon()
     if sources[0].is_dir() or n_images < _COLON_IMAGES:
         return _unpack(sources, n_images)
-    stamp = repr([(path.stat().st_size, path.stat().st_mtime_ns) for path in sources])
-    kept = cache_folder() / f"colon_cancer-{hashlib.sha256(stamp.encode()).hexdigest()[:12]}.npz"
-    unreadable = suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
-    with unreadable, kept.open("rb") as file, np.load(file) as arrays:
-        return arrays["images"], arrays["nuclei"]
-    images, nuclei = _unpack(sources, n_images)
-    with suppress(OSError):  # a full or read-only cache costs only time
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        with atomic(kept) as draft, draft.open("wb") as output:
-            np.savez(output, images=images, nuclei=nuclei)
-    return images, nuclei
+    return cached("colon_cancer", stamps(sources), lambda: _unpack(sources, n_images))
 
 # %% ../../nbs/data/10_image_bags.ipynb #e818d8e6
 def _patches(image: Array, centres: Array) -> Array:
@@ -276,14 +262,15 @@ def _patches(image: Array, centres: Array) -> Array:
     columns, rows = np.minimum(centres.astype(int), np.array(image.shape[1::-1]) - 1).T
     return sliding_window_view(padded, (_PATCH, _PATCH), axis=(0, 1))[rows, columns]
 
-# %% ../../nbs/data/10_image_bags.ipynb #6539daa6
+# %% ../../nbs/data/10_image_bags.ipynb #f21f7c63
 def load_colon_cancer(n_images: int = 100) -> tuple[Bags, Array]:
     """A bag of (3, 27, 27) patches from 0 to 1 for each of the first `n_images`, and its label.
 
     The bags' `coords` are the nuclei's (x, y) in pixels from the image's top left corner, and their
     `instance_labels` are true for epithelial nuclei. A bag's label is 1 if it holds one.
     """
-    images, nuclei = _tissue(n_images)
+    tissue = _tissue(n_images)
+    images, nuclei = tissue["images"], tissue["nuclei"]
     owners, coords, epithelial = nuclei[:, 0].astype(int) - 1, nuclei[:, 1:3], nuclei[:, 3] == 1
     patches = [_patches(image, coords[owners == i]) for i, image in enumerate(images)]
     bags = Bags.from_sizes(
@@ -298,4 +285,4 @@ def load_colon_cancer(n_images: int = 100) -> tuple[Bags, Array]:
 
 def load_colon_tissue(n_images: int = 100) -> Array:
     """The images that the bags were cut from, in their order, as (n, 500, 500, 3) bytes."""
-    return _tissue(n_images)[0]
+    return _tissue(n_images)["images"]

@@ -6,7 +6,7 @@
 __all__ = ['STUDIES', 'ROBUSTNESS_ROWS', 'demo_task', 'Demo', 'run_demo', 'reproduce', 'run_first_trials', 'seconds_per_image',
            'forecast', 'compare_robustness']
 
-# %% ../../nbs/experiments/18_catalogue.ipynb #7d85b29c
+# %% ../../nbs/experiments/18_catalogue.ipynb #070e1e14
 import sys
 import time
 import warnings
@@ -30,7 +30,14 @@ from ..core.validation import WeakSignalWarning
 from ..data import Task, background_shift
 from ..data.folder import MissingDataError
 from ..deep import AttentionMIL, CausalMIL
-from .cohort_studies import ABLATION, COHORT_SCENARIOS, REAL_COHORTS
+from stablemil.experiments.cohort_studies import (
+    ABLATION,
+    COHORT_SCENARIOS,
+    HOSPITALS,
+    REAL_COHORTS,
+    SUBTYPES,
+    SURVIVAL,
+)
 from stablemil.experiments.image_studies import (
     ATTENTION,
     IMAGE_STUDIES,
@@ -139,8 +146,11 @@ def run_demo(digit: int = 7, seed: int = 0, progress: bool = True) -> Demo:
         scores[name] = [100 * model.score(s.bags, s.y) for s in (task.unshifted, task.test)]
     return Demo(digit, task, pd.DataFrame(scores, ["no shift", "shifted"]).T, default)
 
-# %% ../../nbs/experiments/18_catalogue.ipynb #a1e6d577
+# %% ../../nbs/experiments/18_catalogue.ipynb #c43867c3
 STUDIES: dict[str, Study | ImageStudy] = {
+    "subtypes": SUBTYPES,
+    "hospitals": HOSPITALS,
+    "survival": SURVIVAL,
     "cohorts": REAL_COHORTS,
     "scenarios": COHORT_SCENARIOS,
     "table1": paper.TABLE1,

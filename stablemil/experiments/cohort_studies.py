@@ -4,17 +4,19 @@
 
 # %% auto #0
 __all__ = ['CONTENDERS', 'N_FOLDS', 'SMOKE_COHORTS', 'SMOKE_BAGS', 'REAL_COHORTS', 'N_PATIENTS', 'AGREEMENT', 'FEWEST_IN_CELL',
-           'MOST_TAKEN', 'N_CAUSES', 'N_OTHERS', 'N_COMPONENTS', 'SVM_C', 'RULE_C', 'FLOOR', 'SOURCES',
-           'COHORT_SCENARIOS', 'Choice', 'WHOLE', 'CHOICES', 'PARTS', 'ABLATED_FOLDS', 'ABLATION', 'bag_metrics',
-           'cohort_fold', 'CohortStudy', 'linked_split', 'misleading_fold', 'ceiling_odds', 'scenario_task',
-           'ablations']
+           'MOST_TAKEN', 'SLIDE_METHODS', 'SURVIVAL_METHODS', 'TRAINING', 'TESTING', 'SETTINGS', 'FEWEST_FOR_FAIR',
+           'SUBTYPES', 'HOSPITALS', 'SURVIVAL', 'N_CAUSES', 'N_OTHERS', 'N_COMPONENTS', 'SVM_C', 'RULE_C', 'FLOOR',
+           'SOURCES', 'COHORT_SCENARIOS', 'Choice', 'WHOLE', 'CHOICES', 'PARTS', 'ABLATED_FOLDS', 'ABLATION',
+           'bag_metrics', 'cohort_fold', 'CohortStudy', 'linked_split', 'misleading_fold', 'published_fold',
+           'hospitals_fold', 'survival_fold', 'ceiling_odds', 'scenario_task', 'ablations']
 
-# %% ../../nbs/experiments/19_cohort_studies.ipynb #6a15c080
+# %% ../../nbs/experiments/19_cohort_studies.ipynb #81818b64
 import warnings
 from collections.abc import Callable, Iterator
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -26,15 +28,17 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import average_precision_score, balanced_accuracy_score, roc_auc_score
 from sklearn.model_selection import GroupKFold
 from sklearn.svm import SVC
+from sklearn.utils.class_weight import compute_sample_weight
 
+from .. import baselines
 from ..core.cautions import SiteWarning
-from ..core.outcomes import Classes
-from ..core.validation import WeakSignalWarning
+from ..core.outcomes import Classes, take
+from ..core.validation import CautionWarning, WeakSignalWarning
 from ..data.bags import Array, Bags
-from ..data.cohorts import COHORTS, TCGA, load_cohort
+from ..data.cohorts import COHORTS, TCGA, TCGA_OUTCOMES, load_cohort, published_splits
 from ..data.folder import MissingDataError
 from ..data.shifts import SCENARIOS, Sample, Task, cohort_scenario, toy_task
-from ..deep import AttentionMIL
+from ..deep import AttentionMIL, AttentionMILSurvival
 from ..evaluation.protocols import fit_copy, make_folds
 from .robustness import robustness_task
 from .runner import Method, Trial
@@ -53,6 +57,7 @@ from ..stable import algorithm
 from ..stable.amounts import amounts
 from ..stable.likelihood import Design
 from ..stable.model import Equation, margins
+from ..stable.outcomes import StableMILSurvival
 from ..stable.sample import Proposal
 from ..stable.settings import Settings
 from ..stable.sites import find_suspect
@@ -117,13 +122,13 @@ def _cohort_trials(seed: int, small: bool) -> Iterator[Trial]:
             build = partial(cohort_fold, cohort, number, seed, small)
             yield Trial(cohort, seed, build, methods, {"fold": number})
 
-# %% ../../nbs/experiments/19_cohort_studies.ipynb #7e97948e
+# %% ../../nbs/experiments/19_cohort_studies.ipynb #d01bc8f1
 class CohortStudy(Study):
     """A study with real cohorts among its tasks."""
 
     def load(self, profile: str) -> dict[str, str]:
         absent = super().load(profile)
-        known = COHORTS | TCGA
+        known = COHORTS | TCGA | TCGA_OUTCOMES
         for cohort in dict.fromkeys(t.task for t in self.trials(profile) if t.task in known):
             try:
                 load_cohort(cohort)
@@ -136,12 +141,14 @@ class CohortStudy(Study):
 
 REAL_COHORTS = CohortStudy(_cohort_trials, {"cpu": 1, "full": 10})
 
-# %% ../../nbs/experiments/19_cohort_studies.ipynb #684495be
+# %% ../../nbs/experiments/19_cohort_studies.ipynb #038ab977
 N_PATIENTS, AGREEMENT = 160, 0.9
 FEWEST_IN_CELL, MOST_TAKEN = 30, 0.75  # patients of one label in one group, and the share to train
 
 
-def linked_split(bags: Bags, y: Array, seed: int) -> tuple[Array, Array]:
+def linked_split(
+    bags: Bags, y: Array, seed: int, agreement: float = AGREEMENT, fewest: int = FEWEST_IN_CELL
+) -> tuple[Array, Array]:
     """Whether each slide is for training, and whether its group goes against its label."""
     rng = np.random.default_rng(seed)
     sites, patients = (pd.factorize(np.asarray(names))[0] for names in (bags.sites, bags.patients))
@@ -154,15 +161,15 @@ def linked_split(bags: Bags, y: Array, seed: int) -> tuple[Array, Array]:
             ]
             for label in np.argsort(np.bincount(y))
         ]
-        if min(len(cell) for pair in cells for cell in pair) >= FEWEST_IN_CELL:
+        if min(len(cell) for pair in cells for cell in pair) >= fewest:
             break
     else:
-        raise ValueError(f"No deal of the sites left {FEWEST_IN_CELL} patients in every cell.")
+        raise ValueError(f"No deal of the sites left {fewest} patients in every cell.")
     rarer = min(N_PATIENTS // 2, int(MOST_TAKEN * len(cells[0][0]) / AGREEMENT))
     commoner = min(N_PATIENTS - rarer, int(MOST_TAKEN * len(cells[1][0]) / AGREEMENT))
     chosen = []
     for (usual, unusual), count in zip(cells, (rarer, commoner), strict=True):
-        chosen += [usual[: round(AGREEMENT * count)], unusual[: round((1 - AGREEMENT) * count)]]
+        chosen += [usual[: round(agreement * count)], unusual[: round((1 - agreement) * count)]]
     return np.isin(patients, np.concatenate(chosen)), against
 
 
@@ -171,6 +178,105 @@ def misleading_fold(cohort: str, seed: int) -> Fold:
     is_training, against = linked_split(bags, y, seed)
     train, test = np.flatnonzero(is_training), np.flatnonzero(~is_training & against)
     return Fold(bags[train], y[train], bags[test], y[test])
+
+# %% ../../nbs/experiments/19_cohort_studies.ipynb #ec30e301
+SLIDE_METHODS: dict[str, Callable[..., Any]] = {
+    **CONTENDERS,
+    "SiteRidge": baselines.SiteRidge,
+    "SiteAttention": baselines.SiteAttention,
+}
+SURVIVAL_METHODS: dict[str, Callable[..., Any]] = {
+    "StableMILSurvival": StableMILSurvival,
+    "AttentionMILSurvival": partial(AttentionMILSurvival, progress=False),
+    "MeanSurvival": baselines.MeanSurvival,
+    "SummaryForestSurvival": baselines.SummaryForestSurvival,
+    "PooledRidgeSurvival": baselines.PooledRidgeSurvival,
+}
+TRAINING, TESTING = 1, 3  # in the published splits
+SETTINGS = ("fair", "named", "unnamed")
+FEWEST_FOR_FAIR = 50
+
+
+def _fold(bags: Bags, y: Any, train: Array, test: Array, small: bool) -> Fold:
+    train = train[:: len(train) // SMOKE_BAGS] if small else train
+    return Fold(bags[train], take(y, train), bags[test], take(y, test))
+
+
+def published_fold(cohort: str, number: int, small: bool) -> Fold:
+    roles = published_splits(cohort)[number]
+    train, test = np.flatnonzero(roles == TRAINING), np.flatnonzero(roles == TESTING)
+    return _fold(*load_cohort(cohort), train, test, small)
+
+
+def hospitals_fold(cohort: str, setting: str, seed: int, small: bool) -> tuple[Fold, Array]:
+    bags, y = load_cohort(cohort)
+    firsts = np.unique(np.asarray(bags.patients), return_index=True)[1]
+    bags, y = bags[firsts], y[firsts]
+    linked, against = linked_split(bags, y, seed, AGREEMENT, FEWEST_FOR_FAIR)
+    fair = linked_split(bags, y, seed, 0.5, FEWEST_FOR_FAIR)[0]
+    train, test = (
+        np.flatnonzero(fair if setting == "fair" else linked),
+        np.flatnonzero(~fair & ~linked),
+    )
+    bags.sites = None if setting == "unnamed" else bags.sites
+    return _fold(bags, y, train, test, small), against[test]
+
+
+def survival_fold(cohort: str, number: int, small: bool) -> Fold:
+    bags, y = load_cohort(cohort)
+    bags.covariates = None
+    return _fold(bags, y, *list(GroupKFold(4).split(y, groups=bags.sites))[number], small)
+
+
+def _learned(make: Callable[..., Any], fold: Fold, seed: int) -> Any:
+    with warnings.catch_warnings(action="ignore", category=CautionWarning):
+        model = make(random_state=seed).fit(fold.train_bags, fold.train_y)
+    vars(model).pop("cautions_", None)
+    return model
+
+
+def _auc(make: Callable[..., Any], fold: Fold, seed: int) -> dict[str, float]:
+    return bag_metrics(fold.test_y, _learned(make, fold, seed).decision_function(fold.test_bags))
+
+
+def _misled(make: Callable[..., Any], data: tuple[Fold, Array], seed: int) -> dict[str, float]:
+    fold, against = data
+    y, odds = fold.test_y, _learned(make, fold, seed).decision_function(fold.test_bags)
+    weights = compute_sample_weight("balanced", 2 * y + against)
+    return {
+        "auc": roc_auc_score(y, odds, sample_weight=weights),
+        "auc_against": roc_auc_score(y[against], odds[against]),
+    }
+
+
+def _concordance(make: Callable[..., Any], fold: Fold, seed: int) -> dict[str, float]:
+    return {"concordance": _learned(make, fold, seed).score(fold.test_bags, fold.test_y)}
+
+
+def _subtype_trials(seed: int, small: bool) -> Iterator[Trial]:
+    methods = [Method(name, partial(_auc, make)) for name, make in SLIDE_METHODS.items()]
+    for number, cohort in product(range(1 if small else 10), TCGA):
+        build = partial(published_fold, cohort, number, small)
+        yield Trial(cohort, seed, build, methods, {"fold": number})
+
+
+def _hospital_trials(seed: int, small: bool) -> Iterator[Trial]:
+    methods = [Method(name, partial(_misled, make)) for name, make in SLIDE_METHODS.items()]
+    for cohort, setting in product(TCGA, SETTINGS):
+        build = partial(hospitals_fold, cohort, setting, seed, small)
+        yield Trial(cohort, seed, build, methods, {"hospitals": setting})
+
+
+def _survival_trials(seed: int, small: bool) -> Iterator[Trial]:
+    methods = [Method(name, partial(_concordance, make)) for name, make in SURVIVAL_METHODS.items()]
+    for cohort, number in product(("tcga-kidney-survival", "tcga-glioma-survival"), range(4)):
+        build = partial(survival_fold, cohort, number, small)
+        yield Trial(cohort, seed, build, methods, {"fold": number})
+
+
+SUBTYPES = CohortStudy(_subtype_trials, {"cpu": 1, "full": 10})
+HOSPITALS = CohortStudy(_hospital_trials, {"cpu": 5, "full": 20})
+SURVIVAL = CohortStudy(_survival_trials, {"cpu": 2, "full": 10})
 
 # %% ../../nbs/experiments/19_cohort_studies.ipynb #421d5ad1
 N_CAUSES, N_OTHERS, N_COMPONENTS = 1000, 3000, 60  # the most that an SVM is fitted to
