@@ -169,5 +169,4 @@ website:
             contents:
               - cli/00_console.ipynb
               - cli/01_reading.ipynb
-              - cli/04_fitting.ipynb
-              - cli/05_comparing.ipynb
+              - cli/02_commands.ipynb

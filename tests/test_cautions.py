@@ -129,7 +129,7 @@ def test_evaluate_writes_predictions_and_a_report_and_fit_keeps_a_threshold():
     assert "Predicting class 1 against class 0: AUC" in done.stdout and "p < 0.001" in done.stdout
     assert pd.read_csv("runs.csv").method.value_counts().tolist() == [5, 5]
     calls = pd.read_csv("p.csv")
-    assert len(calls) == 60 and calls.call[calls.label == 1].mean() >= 0.9
+    assert len(calls) == 60 and calls.prediction[calls.label == 1].mean() >= 0.9
     assert "wanted sensitivity" in Path("r.html").read_text("utf-8")
     run(f"fit t.npz -o m {options}")
     run("predict m t.npz -o calls.csv --pool-patients")

@@ -9,7 +9,6 @@ import subprocess
 import sys
 from dataclasses import fields
 from pathlib import Path
-from types import SimpleNamespace
 
 import h5py
 import numpy as np
@@ -93,7 +92,7 @@ def test_every_option_of_the_reader_is_a_flag_and_every_estimator_a_method():
     }  # steps around it
     made = []
     for kind in ("classes", "numbers", "survival"):
-        names = reading.methods_for(SimpleNamespace(outcome=kind))
+        names = reading.methods_for(kind)
         made += reading.make_models(names, None, 0, "auto", kind).values()
     assert {type(model).__name__ for model in made} == {name for name, _ in make.MODELS.values()}
 
@@ -335,6 +334,12 @@ def test_one_failing_method_does_not_cost_the_others():
         ("predict model cells.csv -o calls.xlsx", 2, "not as .xlsx"),
         ("explain model cells.csv --report cells.csv", 2, "among the inputs"),
         ("explain model cells.csv -o a --report a", 2, "same file"),
+        ("explain model cells.csv -o a.html --no-report", 2, "is given too"),
+        ("explain model cells.csv --obs a.h5ad", 2, "both end in .h5ad"),
+        ("explain model cells.csv --report -", 2, "name of a file"),
+        ("evaluate cells.csv -o - --predictions -", 2, "same file"),
+        ("evaluate cells.csv --jobs 0", 2, "at least 1"),
+        ("audit model cells.csv --pos-label tumour", 2, "none of the labels"),
         ("evaluate few.csv", 1, "5 folds need"),
         ("evaluate cells.csv --by sites --column site=ignore", 1, "names no sites"),
     ],
@@ -364,10 +369,10 @@ def test_an_interrupted_write_leaves_the_old_file(folder, monkeypatch):
         file.write("half")
         raise KeyboardInterrupt
 
-    Path("calls.csv").write_text("old")
+    Path("calls.csv").write_text("bag,prediction\nold,1\n")
     monkeypatch.setattr(pd.DataFrame, "to_csv", interrupt)
     assert run("predict model cells.csv -o calls.csv", 130).stderr.endswith("Interrupted.\n")
-    assert Path("calls.csv").read_text() == "old"
+    assert Path("calls.csv").read_text() == "bag,prediction\nold,1\n"
     assert len(list(folder.iterdir())) == 3
 
 

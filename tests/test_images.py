@@ -15,7 +15,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-import typer
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 from test_report import HOSTILE, Page, cohort, fitted
@@ -23,8 +22,6 @@ from typer.testing import CliRunner
 
 from stablemil import Bags, StableMIL, load, read_bags
 from stablemil.cli import app
-from stablemil.cli.console import console
-from stablemil.cli.fitting import embed as embed_command
 from stablemil.data.slides import SlideBags, pool_patients
 from stablemil.evaluation import cross_val_explain, pictures, write_report
 from stablemil.images import bags_for, embed, embedding, holds_images, reading, write_geojson
@@ -219,10 +216,8 @@ def test_the_command_goes_on_past_a_damaged_slide_and_then_fails(images, toy, mo
     (images / "a.SVS").write_text("The copy failed.")
     save(images / "b.png", noise())
     monkeypatch.chdir(images.parent)
-    app = typer.Typer()
-    app.command()(console()(embed_command))
     arguments = ["images", "-o", "out", "--encoder", str(toy), "--tile", "32", "--mpp", "0"]
-    result = CliRunner().invoke(app, arguments)
+    result = CliRunner().invoke(app, ["embed", *arguments])
     assert result.exit_code == 1 and "a.SVS: it is damaged" in result.output
     assert "1 bag with 6 tiles, 1 failed" in result.output
     assert read_bags("out")[0].recipe["mpp"] is None
@@ -370,7 +365,7 @@ def test_a_missing_extra_gives_the_line_that_installs_it(images, run, monkeypatc
 
 def test_the_command_and_the_package_import_nothing_heavy():
     heavy = "{'torch', 'timm', 'openslide', 'tifffile'} & set(sys.modules)"
-    code = f"import sys, stablemil.cli.fitting, stablemil.images.finding; assert not {heavy}"
+    code = f"import sys, stablemil.cli, stablemil.images.finding; assert not {heavy}"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -1,6 +1,7 @@
 """No command loses work: not an earlier file, not an hour's fit, not to a signal."""
 
 import errno
+import io
 import os
 import shlex
 import signal
@@ -17,7 +18,7 @@ from typer.testing import CliRunner
 
 from stablemil import Bags, write_bags
 from stablemil.baselines import MILES, MiFV
-from stablemil.cli import app, comparing
+from stablemil.cli import app, commands
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX files and signals")
 
@@ -77,9 +78,13 @@ def kinds(task, tmp_path_factory):
         for name in ("bags.csv", "bags.csv.gz", "bags.npz", "bags.parquet"):
             write_bags(name, bags, task.train.y)
         run("fit bags.csv -m MILES -o model")
+        write_bags("new.npz", task.test.bags, task.test.y)
         run("explain model bags.csv -o results --report report")
         pd.DataFrame({"slide": ["a"], "label": [1]}).to_excel("sheet.xlsx")
         Path("headerless").write_text("1,a,0.5\n0,b,0.7\n")
+        Path("note").write_text("Ask the laboratory about slide 7.")
+        Path("page").write_text("<!doctype html>\n<title>My own page</title>")
+        Path("clinical").write_text("bag,risk,stage\na,high,2\n")
         Image.new("RGB", (2, 2)).save("picture", "PNG")
         with h5py.File("slide", "w") as file:
             file["features"] = np.ones((2, 2))
@@ -92,7 +97,7 @@ def kinds(task, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def folder(kinds, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("bags.csv", "model"):
+    for name in ("bags.csv", "new.npz", "model"):
         Path(name).write_bytes(kinds[name])
     for name in ("in.h5ad", "in.model"):
         Path(name).touch()
@@ -125,6 +130,7 @@ def test_scored_cells_pass_the_check(kinds, command):
         "explain model bags.csv -o a --report b --geojson c/d",
         "evaluate bags.csv -m MeanLogistic --folds 2 -o a --predictions b --report c",
         "audit model bags.csv -o a --instances b --report c",
+        "validate model new.npz -o a --predictions b --report c",
     ],
 )
 def test_a_command_replaces_an_empty_file_and_then_its_own(command):
@@ -133,6 +139,28 @@ def test_a_command_replaces_an_empty_file_and_then_its_own(command):
     names = set(contents())
     run(command)
     assert set(contents()) == names
+
+
+@pytest.mark.parametrize(
+    ("command", "column"),
+    [
+        ("predict model new.npz -o", "prediction"),
+        ("explain model new.npz -o", "score"),
+        ("evaluate bags.csv -m MeanLogistic --folds 2 -o", "accuracy"),
+        ("evaluate bags.csv -m MeanLogistic --folds 2 --predictions", "prediction"),
+        ("validate model new.npz -o local --predictions", "prediction"),
+        ("audit model bags.csv -o", "stake"),
+        ("audit model bags.csv --instances", "concept"),
+    ],
+)
+def test_every_table_can_have_standard_output_to_itself(command, column):
+    piped = pd.read_csv(io.StringIO(run(f"{command} -").stdout))
+    run(f"{command} a.csv")
+    written = pd.read_csv("a.csv")
+    assert column in piped and "call" not in piped and not Path("-").exists()
+    pd.testing.assert_frame_equal(
+        *(t.drop(columns="seconds", errors="ignore") for t in (piped, written))
+    )
 
 
 @pytest.mark.parametrize(
@@ -207,7 +235,7 @@ def send(number):
 @posix
 @pytest.mark.parametrize("flags", ["", "--predictions calls.csv"])
 def test_a_stopped_comparison_keeps_the_finished_methods(stop, flags, monkeypatch):
-    write = comparing.write_result
+    write = commands.write_result
 
     def signalled_again(table, path, what):
         if path.name == "runs.csv":
@@ -215,7 +243,7 @@ def test_a_stopped_comparison_keeps_the_finished_methods(stop, flags, monkeypatc
         write(table, path, what)
 
     monkeypatch.setattr(MiFV, "fit", lambda *_, **__: send(stop))
-    monkeypatch.setattr(comparing, "write_result", signalled_again)
+    monkeypatch.setattr(commands, "write_result", signalled_again)
     done = run(f"evaluate bags.csv -m MILES,MiFV --folds 2 -o runs.csv {flags}", 128 + stop)
     runs = pd.read_csv("runs.csv")
     assert runs["method"].tolist() == ["MILES", "MILES"]

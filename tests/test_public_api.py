@@ -16,7 +16,7 @@ from sklearn.utils.metaestimators import available_if
 
 from stablemil import StableMIL, evaluation
 from stablemil.baselines import MIKI, MILES
-from stablemil.cli import comparing
+from stablemil.cli import commands
 
 ROOT = Path(__file__).parents[1]
 PROMISED = json.loads(FILE.read_text())
@@ -54,7 +54,7 @@ def test_a_break_of_each_kind_is_caught(monkeypatch):
         return explain(*given, **named).drop(columns="role", errors="ignore")
 
     monkeypatch.setattr(evaluation.summarize, "__defaults__", ("auc",))
-    monkeypatch.setattr(comparing.demo, "__defaults__", (3, *comparing.demo.__defaults__[1:]))
+    monkeypatch.setattr(commands.demo, "__defaults__", (3, *commands.demo.__defaults__[1:]))
     monkeypatch.setattr(MILES, "instance_scores", available_if(lambda _: False)(explain))
     monkeypatch.delattr(record.fitted(MIKI), "bag_weights_")
     monkeypatch.setattr(StableMIL, "explain", without_role)

@@ -13,9 +13,8 @@ from typing import Annotated
 import typer
 
 import stablemil
-from .comparing import audit, demo, evaluate, reproduce
+from . import commands
 from .console import console as _console
-from .fitting import embed, explain, fit, info, predict, validate
 
 # %% ../../nbs/cli/index.ipynb #383db497
 app = typer.Typer(
@@ -26,8 +25,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
     epilog="Start with: stablemil info FILE",
 )
-for _command in (info, embed, evaluate, fit, predict, explain, validate, audit, demo, reproduce):
-    app.command()(_console()(_command))
+_COMMANDS = "info embed evaluate fit predict explain validate audit demo reproduce"
+for _name in _COMMANDS.split():
+    app.command()(_console()(getattr(commands, _name)))
 
 
 def _show_version(asked: bool) -> None:
