@@ -16,9 +16,9 @@ from . import images
 from .core.pipelines import entrance, layers
 from .data.bags import READ_WITH, Array, Bags
 from .data.files.cytometry import fcs_files
-from .data.files.reading import Reading, fulfil, read_file
+from .data.files.reading import Reading, read_file
 from .data.files.recipes import SKIPPED, compensation_of, needs_pooling
-from .data.files.request import AUTO, NoColumnError, Request, option
+from .data.files.request import AUTO, NoColumnError, option
 from .data.files.sentences import TFIDF
 from .data.files.single_cells import is_anndata
 
@@ -74,7 +74,7 @@ def _recalled(recipe: dict[str, Any], has_sheet: bool) -> Iterator[dict[str, Any
 # %% ../nbs/reading.ipynb #c548c3cc
 def _with_features(source: Any, options: dict[str, Any], first: Any) -> Reading:
     def attempt(beneath: dict[str, Any]) -> Reading:
-        return fulfil(Request(**_merged(beneath, options), drop_incomplete=True), source)
+        return read_file(source, **_merged(beneath, options), drop_incomplete=True)
 
     if isinstance(source, Path) and source.is_fifo():  # a pipe can be read only once
         return attempt({})

@@ -13,7 +13,8 @@ from numpy.testing import assert_array_equal
 
 from stablemil import Bags
 from stablemil.data import slide_files
-from stablemil.data.slides import SlideBags, slide_shape
+from stablemil.data.slide_files import Slide
+from stablemil.data.slides import SlideBags
 
 VALUES = np.random.default_rng(0).integers(-100, 100, size=(50, 6)) / 4  # exact in bfloat16
 PLACES = np.arange(100).reshape(50, 2)
@@ -67,7 +68,7 @@ def test_every_format_and_shape_reads_back(tmp_path, monkeypatch, name, dtype):
     for shape in [(50, 6), (1, 50, 6), (50, 1, 6), (50, 6, 1, 1)]:
         path = written(tmp_path, name, VALUES.astype(dtype).reshape(shape))
         slides, both = SlideBags([path, path]), np.r_[VALUES, VALUES]
-        assert slide_shape(path) == (50, 6)
+        assert Slide.at(path).shape == (50, 6)
         assert_array_equal(slides[1], VALUES)
         assert_array_equal(slides.take(rows), both[rows])
         chunks = list(slides.chunks(45))
@@ -96,7 +97,7 @@ def test_rows_out_of_range_are_refused(tmp_path):
 def test_empty_slides_are_named(tmp_path, name, shape):
     full = written(tmp_path, "chunked.h5", VALUES)
     empty = written(tmp_path, name, np.zeros(shape, np.float32))
-    assert slide_shape(empty)[0] == 0
+    assert Slide.at(empty).shape[0] == 0
     with pytest.raises(ValueError, match="Bag 'glass' is empty"):
         SlideBags([empty, full], ids=["glass", "tissue"])
 
@@ -160,10 +161,10 @@ def test_no_code_in_a_file_runs(tmp_path):
     for held in (Trap(), {"features": torch.ones(2, 2), "extra": Trap()}, boxed):
         torch.save(held, tmp_path / "a.pt")
         with pytest.raises(ValueError, match=r"a\.pt .* could run code"):
-            slide_shape(tmp_path / "a.pt")
+            Slide.at(tmp_path / "a.pt")
     np.save(tmp_path / "a.npy", boxed)
     with pytest.raises(ValueError, match=r"a\.npy"):
-        slide_shape(tmp_path / "a.npy")
+        Slide.at(tmp_path / "a.npy")
     assert not (tmp_path / "ran").exists()
     assert set(torch.serialization.get_safe_globals()) == set(allowed)
 
@@ -180,7 +181,7 @@ def test_no_code_in_a_file_runs(tmp_path):
 )
 def test_other_contents_are_refused(tmp_path, arrays, message):
     with pytest.raises(ValueError, match=message):
-        slide_shape(write_h5(tmp_path / "a.h5", **arrays))
+        Slide.at(write_h5(tmp_path / "a.h5", **arrays))
 
 
 @pytest.mark.parametrize(
@@ -191,7 +192,7 @@ def test_declared_shapes_are_not_believed(tmp_path, shape, message):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("features", shape, "f4", chunks=(1, 6))[0, :6] = 1
     with pytest.raises(ValueError, match=message):
-        slide_shape(tmp_path / "a.h5")
+        Slide.at(tmp_path / "a.h5")
 
 
 @pytest.mark.parametrize(

@@ -4,13 +4,10 @@
 
 # %% auto #0
 __all__ = ['WRAPPERS', 'MAX_WORDS', 'has_inner_folds', 'is_search', 'layers', 'steps_and_core', 'as_it_sees', 'entrance',
-           'causal_labels', 'Listed', 'outline', 'subset', 'has_steps', 'InstanceTransformer', 'with_tfidf', 'readable',
-           'read_as_before', 'read_for']
+           'causal_labels', 'Listed', 'outline', 'subset', 'has_steps', 'InstanceTransformer', 'with_tfidf', 'readable']
 
 # %% ../../nbs/core/15_pipelines.ipynb #94e2cd00
-import os
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -35,13 +32,7 @@ from stablemil.core.validation import (
     instance_limit,
     match_columns,
 )
-from ..data.bags import READ_WITH, Array, Bags, align_columns, as_list, is_plain_text
-from ..data.files.cytometry import fcs_files
-from ..data.files.reading import read_bags
-from ..data.files.recipes import SKIPPED, compensation_of, pooled_as
-from ..data.files.request import AUTO, NoColumnError
-from ..data.files.sentences import TFIDF
-from ..data.files.single_cells import is_anndata
+from ..data.bags import Array, Bags, align_columns, as_list, is_plain_text
 
 # %% ../../nbs/core/15_pipelines.ipynb #d34f7211
 WRAPPERS = CalibratedClassifierCV, TunedThresholdClassifierCV
@@ -282,76 +273,3 @@ def readable(fitted: Any, bags: Any) -> Bags:
     layout = outline(bags, strict=False)[0]
     counts_words = isinstance(getattr(first, "transformer_", None), CountVectorizer)
     return first.transform(layout) if counts_words else layout
-
-# %% ../../nbs/core/15_pipelines.ipynb #52368f1b
-def _required(fitted: Any, recipe: dict[str, Any], source: Any) -> dict[str, Any] | None:
-    """The options that follow the recipe, or None if the source is not its kind of raw data."""
-    path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
-    if recipe.get("kind") == "cells" and is_anndata(source):
-        return {"layer": recipe["layer"], "arcsinh": recipe["arcsinh"]}
-    if recipe.get("kind") == "cells" and path and fcs_files(path):
-        how = "skip" if compensation_of(recipe) == SKIPPED else None
-        how = recipe.get(READ_WITH, {}).get("compensation", how)
-        names = map(str, getattr(fitted, "feature_names_in_", ()))  # whatever their values are like
-        channels = dict.fromkeys(names, "feature")
-        return {"arcsinh": recipe["arcsinh"], "compensation": how, "columns": channels}
-    if recipe.get("kind") == "text" and not (path and path.suffix.lower() == ".npz"):
-        return {
-            "encoder": recipe["encoder"] or TFIDF,
-            "device": str(getattr(fitted, "device", AUTO)),
-        }
-    return None
-
-
-_RECALLED = ("bag_column", "text_column", "text_rows", "label_column")
-
-
-_OUTCOME_OPTIONS = {"outcome", "order", "time", "event"}
-
-
-def _clinical(core: Any, options: dict[str, Any]) -> dict[str, Any]:
-    """The options, with those that read a fitted model's covariates and its kind of outcome."""
-    own: dict[str, Any] = {}
-    names_survival = not {"time", "event"}.isdisjoint((options.get("columns") or {}).values())
-    if _OUTCOME_OPTIONS.isdisjoint(options) and not names_survival and hasattr(core, "outcome_"):
-        is_graded = core.outcome_ == "grades"
-        own = {"order": core.classes_.tolist()} if is_graded else {"outcome": core.outcome_}
-    if getattr(core, "covariates_", None) is None or options.get("covariates") == []:
-        return own | options
-    kinds = core.covariates_.categories.items()
-    roles = {name: "covariate" if known is None else "category" for name, known in kinds}
-    return own | options | {"columns": roles | (options.get("columns") or {})}
-
-
-def read_as_before(
-    fitted: Any, source: Any, options: dict[str, Any], read: Callable[[dict[str, Any]], Any]
-) -> Any:
-    """Call `read` with the `options`, and beneath them those that the model's recipe implies."""
-    recipe = getattr(entrance(fitted), "recipe_", None) or {}
-    options = _clinical(layers(fitted)[-1], options)
-    if (required := _required(entrance(fitted), recipe, source)) is None:
-        return read(options)
-    if "columns" in required:
-        options = options | {"columns": required["columns"] | dict(options.get("columns") or {})}
-    columns = {k: v for k, v in recipe.get(READ_WITH, {}).items() if k in _RECALLED}
-    attempts = [columns] if options.get("labels") is None else []
-    for left_out in ("label_column", "bag_column", "text_column"):
-        columns = {name: value for name, value in columns.items() if name != left_out}
-        attempts += [] if columns in attempts else [columns]
-    is_pipe = isinstance(source, Path) and source.is_fifo()  # which can be read only once
-    for columns in [] if is_pipe else attempts[:-1]:
-        try:
-            return read(required | columns | options)
-        except NoColumnError:
-            continue
-    return read(required | attempts[-1] | options)
-
-
-def read_for(model: Any, source: Any, **options: Any) -> tuple[Bags, Array | Any]:
-    """`read_bags`, with the layer, transform, encoder, pooling and covariates of a fitted model.
-
-    - `model`: a fitted estimator or pipeline.
-    - `source`, `options`: as for `read_bags`.
-    """
-    bags, y = read_as_before(model, source, options, lambda chosen: read_bags(source, **chosen))
-    return pooled_as(getattr(entrance(model), "recipe_", None), bags, y)

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['Array', 'READ_WITH', 'as_numbers', 'as_stored', 'as_list', 'align_columns', 'describe', 'stack', 'one_per_bag',
-           'check_order', 'as_covariates', 'as_outcome', 'take_bags', 'one_per_instance', 'Details', 'Bags',
-           'is_plain_text']
+           'check_order', 'as_covariates', 'as_outcome', 'take_bags', 'one_per_instance', 'Details', 'stretches',
+           'Bags', 'is_plain_text']
 
 # %% ../../nbs/data/00_bags.ipynb #2ee7f417
 from collections.abc import Iterable, Iterator
@@ -254,8 +254,9 @@ def _checked(name: str, values: Any, ids: Array, sizes: Array, width: int) -> An
         raise ValueError(f"There are {width} features but {len(names)} feature_names.")
     return names
 
-# %% ../../nbs/data/00_bags.ipynb #2c4ba0d4
-def _rows_of(offsets: Array, chosen: Array) -> Array:
+# %% ../../nbs/data/00_bags.ipynb #e68b9f9b
+def stretches(offsets: Array, chosen: Array) -> Array:
+    """The numbers from `offsets[i]` up to `offsets[i + 1]`, for each chosen i in turn."""
     sizes = np.diff(offsets)[chosen]
     shifts = offsets[:-1][chosen] - (sizes.cumsum() - sizes)
     return np.repeat(shifts, sizes) + np.arange(sizes.sum())
@@ -361,16 +362,21 @@ class Bags:
         for name, values in details.items():
             setattr(self, name, _checked(name, values, self.ids, self.sizes, self.n_features))
 
-    def _details(self, chosen: Array | None = None) -> Details:
-        """The details of all bags, or of those at the `chosen` positions."""
-        details: Any = {name: getattr(self, name) for name in Details.__annotations__}
-        if chosen is not None:
-            rows = self.rows_of(chosen)
-            for names, kept in ((_PER_BAG, chosen), (_PER_INSTANCE, rows)):
-                details |= {n: details[n][kept] for n in names if details[n] is not None}
-            for tables, kept in ((["covariates"], chosen), (_TABLES, rows)):
-                details |= {n: details[n].iloc[kept] for n in tables if details[n] is not None}
-        return cast(Details, details)
+    def _details(self) -> Details:
+        return cast(Details, {name: getattr(self, name) for name in Details.__annotations__})
+
+    def _outline(self, chosen: Array) -> Self:
+        """A copy with the ids, sizes and details of the `chosen` bags, but not their instances."""
+        if not len(chosen):
+            raise ValueError("There are no bags.")
+        details: Any = {}
+        for name in (*_PER_BAG, "covariates", *_PER_INSTANCE, *_TABLES):
+            if (values := vars(self).get(name)) is not None:
+                is_per_bag = name in (*_PER_BAG, "covariates")
+                details[name] = take_bags(values, chosen if is_per_bag else self.rows_of(chosen))
+        part = copy(self)
+        part._lay_out(self.sizes[chosen], self.instance_shape, self.ids[chosen], details)
+        return part
 
     def with_instances(self, instances: Any, feature_names: Any = None) -> "Bags":
         """The same bags and details with other features, given as one row per instance."""
@@ -396,20 +402,17 @@ class Bags:
         rows = slice(self.offsets[chosen], self.offsets[chosen + 1])
         return self.instances[rows] if self.in_memory else self.take(rows)
 
-    def _subset(self, chosen: Array) -> "Bags":
-        instances = self.instances[self.rows_of(chosen)]
-        return Bags.from_sizes(
-            instances, self.sizes[chosen], self.ids[chosen], **self._details(chosen)
-        )
+    def _subset(self, chosen: Array) -> Self:
+        subset = self._outline(chosen)
+        subset.instances = self.instances[self.rows_of(chosen)]
+        return subset
 
     def _view(self, run: slice) -> Self:
-        """`self[run]` for consecutive bags, with nothing copied or checked."""
+        """`self[run]` for consecutive bags, with no instance copied."""
         if not self.in_memory:
             return self[run]
-        view = copy(self)
+        view = self._outline(np.arange(run.start, run.stop))
         view.instances = self.instances[self.offsets[run.start] : self.offsets[run.stop]]
-        details = self._details(np.arange(run.start, run.stop))
-        view._lay_out(self.sizes[run], self.instance_shape, self.ids[run], details)
         return view
 
     def __iter__(self) -> Iterator[Array]:
@@ -458,7 +461,7 @@ class Bags:
 
     def rows_of(self, chosen: ArrayLike) -> Array:
         """The row numbers of all instances of the bags at the `chosen` positions."""
-        return _rows_of(self.offsets, np.asarray(chosen))
+        return stretches(self.offsets, np.asarray(chosen))
 
     def split(self, values: ArrayLike) -> list[Array]:
         """Cut one value per instance into one array per bag."""

@@ -14,7 +14,6 @@ from enum import Enum
 from functools import cache
 from importlib import import_module
 from pathlib import Path, PurePath
-from typing import get_args
 
 import numpy as np
 import pandas as pd
@@ -180,8 +179,7 @@ def tables():
 
 
 def reading_options():
-    (options,) = get_args(inspect.signature(read_bags).parameters["options"].annotation)
-    return options.__annotations__
+    return [name for name in Request.__annotations__ if f"`{name}`" in read_bags.__doc__]
 
 
 def reading_defaults():

@@ -23,15 +23,13 @@ from scipy.stats import binom
 from ..bags import Array, Bags
 from .request import Request, option, quoted, role_option, some
 from .roles import NAMES_SOMETHING
-from .rows import MISSING, is_placeholder, objects
+from .rows import objects, without_gaps
 from .tables import key, rank, words_of
 
 # %% ../../../nbs/data/files/12_patients.ipynb #b5440100
 FEWEST_PATIENTS = 5  # fewer groups are taken for sites or studies
-FEW_BAGS, SEVERAL_BAGS = (
-    3,
-    8,
-)  # of one patient: what is common, and what still needs no strong proof
+FEW_BAGS = 3  # of one patient, which is common
+SEVERAL_BAGS = 8  # which still needs no strong proof
 
 
 @dataclass(frozen=True)
@@ -202,10 +200,6 @@ def _may_be_patients(name: str, are_ids: bool, own: Grouping, alike: Callable[[]
     return (is_pure and (are_ids or own.typical <= FEW_BAGS)) or alike()
 
 
-def _is_blank(value: Any) -> bool:
-    return bool(pd.isna(value)) or str(value).strip().lower() in MISSING or is_placeholder(value)
-
-
 def by_column(
     columns: Mapping[str, Array], patients: Array, bags: Bags, labels: Array
 ) -> tuple[str, Array] | None:
@@ -214,7 +208,7 @@ def by_column(
     firsts = np.unique(units, return_index=True)[1]
     found = []
     for name, given in columns.items():
-        is_blank = np.array([_is_blank(value) for value in given])
+        is_blank = pd.isna(without_gaps(given))
         values = respelled(np.where(is_blank, [f"bag {own}" for own in patients], given))
         groups = _codes(values)
         if groups.max() == units.max() or (groups != groups[firsts][units]).any():

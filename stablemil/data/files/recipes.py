@@ -4,8 +4,7 @@
 
 # %% auto #0
 __all__ = ['LOCAL', 'UNCLEAR', 'IMAGE_DEFAULTS', 'SMALL', 'APPLIED', 'EXPORTED', 'SKIPPED', 'UNRECORDED', 'remember', 'last_seen',
-           'files_digest', 'local_name', 'compensation_of', 'recipe_differences', 'needs_pooling', 'pooled_as',
-           'check_recipe']
+           'files_digest', 'local_name', 'compensation_of', 'recipe_differences', 'needs_pooling', 'check_recipe']
 
 # %% ../../../nbs/data/files/23_recipes.ipynb #c184ae4f
 import hashlib
@@ -17,11 +16,10 @@ from typing import Any
 
 import pandas as pd
 
-from ..bags import READ_WITH, Array, Bags
+from ..bags import READ_WITH, Bags
 from .request import option
 from .writing import atomic
 from ..folder import cache_folder
-from ..slides import pool_patients
 
 # %% ../../../nbs/data/files/23_recipes.ipynb #2a04cc05
 def _note(kind: str, digest: str) -> Path:
@@ -114,11 +112,6 @@ def needs_pooling(bags: Any, wanted: dict[str, Any] | None) -> bool:
     if patients is None or _chose(bags.recipe, "assume_alike"):
         return False
     return _chose(wanted, "pool_patients") and pd.Index(patients).has_duplicates
-
-
-def pooled_as(wanted: dict[str, Any] | None, bags: Bags, y: Any) -> tuple[Bags, Array | None]:
-    """The bags and their labels, pooled by patient if the `wanted` recipe was."""
-    return pool_patients(bags, y) if needs_pooling(bags, wanted) else (bags, y)
 
 # %% ../../../nbs/data/files/23_recipes.ipynb #532801e1
 def check_recipe(bags: Any, wanted: dict[str, Any] | None) -> str | None:

@@ -4,16 +4,16 @@
 
 # %% auto #0
 __all__ = ['MAX_CLASSES', 'NAMES_SOMETHING', 'PLAIN', 'FLAT', 'LEAST_SPAN', 'FEW_POINTS', 'LEAST_SIDE', 'LEAST_COLLISIONS',
-           'FIRST_LOOK', 'POSITIONS', 'LABEL_WORDS', 'candidates', 'ask', 'label_roles', 'follow_up_columns', 'axis_of',
-           'families', 'fill_an_area', 'lie_on_a_grid', 'place_columns', 'split_words', 'is_split_word',
-           'marked_as_test', 'detail_roles', 'site_role', 'header_roles', 'without_totals', 'suggests_role', 'is_words',
-           'has_fractions', 'agreement', 'bag_level', 'bag_level_roles', 'positional_roles']
+           'FIRST_LOOK', 'POSITIONS', 'LABEL_WORDS', 'is_words', 'has_fractions', 'agreement', 'candidates', 'ask',
+           'label_roles', 'follow_up_columns', 'axis_of', 'families', 'fill_an_area', 'lie_on_a_grid', 'place_columns',
+           'split_words', 'is_split_word', 'marked_as_test', 'detail_roles', 'site_role', 'bag_level',
+           'bag_level_roles', 'header_roles', 'without_totals', 'suggests_role', 'positional_roles']
 
 # %% ../../../nbs/data/files/09_roles.ipynb #365d000d
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -49,6 +49,31 @@ from stablemil.data.files.tables import (
     rank,
     words_of,
 )
+
+# %% ../../../nbs/data/files/09_roles.ipynb #9156a5b1
+def is_words(table: Table, position: int) -> bool:
+    """Whether a column holds text that is not numbers."""
+    cells = table.cells(position)
+    return is_text(cells) and content(cells) == "words"
+
+
+def has_fractions(table: Table, position: int) -> bool:
+    """Whether a column holds numbers, and some are not whole."""
+    cells = table.cells(position)
+    numbers = plain_numbers(cells)
+    if numbers is None and is_text(cells) and content(cells) == "numbers":
+        numbers = np.fmin(*(abs(np.modf(written_numbers(cells, mark))[0]) for mark in ".,"))
+    return numbers is not None and bool((numbers[np.isfinite(numbers)] % 1).any())
+
+
+def agreement(bags: Array, values: Array) -> float:
+    """The share of bags with several rows that have one value throughout. Both are codes."""
+    given = (bags >= 0) & (values >= 0)
+    bags, values = bags[given], values[given]
+    one = np.zeros(bags.max(initial=0) + 1, values.dtype)
+    one[bags] = values
+    several = (np.bincount(bags) > 1).sum()
+    return 1 - len(np.unique(bags[values != one[bags]])) / several if several else 1.0
 
 # %% ../../../nbs/data/files/09_roles.ipynb #43adcfeb
 MAX_CLASSES = 20  # where the label has to be recognised by its values
@@ -293,7 +318,7 @@ def _plain_coordinates(table: Table, roles: Roles, bags: Array) -> Roles:
         )
     return {x: "x", y: "y"}
 
-
+# %% ../../../nbs/data/files/09_roles.ipynb #2f12aca3
 def _coordinates(table: Table, roles: Roles, bags: Array, request: Request) -> Roles:
     def numbers(position: int) -> Array | None:
         cells = table.cells(position)
@@ -352,7 +377,7 @@ def is_split_word(value: Any) -> bool:
 def _may_be_split(value: Any) -> bool:
     return is_split_word(value) or _plain(value) in _SHORT or bool(_DISCOVERY.match(_plain(value)))
 
-
+# %% ../../../nbs/data/files/09_roles.ipynb #b3931dbb
 def marked_as_test(values: Array, name: str) -> Array:
     """For each value in the split column of this name, whether it says test."""
     codes, distinct = pd.factorize(values)
@@ -366,7 +391,7 @@ def marked_as_test(values: Array, name: str) -> Array:
     ]
     return np.array([*says, False])[codes]
 
-
+# %% ../../../nbs/data/files/09_roles.ipynb #9ce9f407
 def _is_split(table: Table, position: int) -> bool:
     name, cells = table.names[position], table.columns[position]
     if hasattr(cells, "nnz") or rank(name, "label") in (0, 1, 2):
@@ -405,9 +430,6 @@ def _split(table: Table, roles: Roles) -> Roles:
     return dict.fromkeys(found, "ignore")
 
 # %% ../../../nbs/data/files/09_roles.ipynb #989abfb7
-_TOTALS = re.compile(r"(?i)((grand )?totals?|sum|mean|average|summe|gesamt):?")
-
-
 def detail_roles(table: Table, roles: Roles, wanted: tuple[str, ...]) -> Roles:
     """The free columns that are named for one of the `wanted` roles, a split, and any to ignore."""
     found = {} if "split" in roles.values() else _split(table, roles)
@@ -449,96 +471,6 @@ def _word_counts(table: Table) -> list[int]:
     inner = list(enumerate(table.names))[10:-10]
     named = {p: plain_numbers(table.cells(p)) for p, n in inner if n.isalpha() and suggests_role(n)}
     return [p for p, numbers in named.items() if numbers is not None and np.median(numbers) == 0]
-
-# %% ../../../nbs/data/files/09_roles.ipynb #8ae5a546
-def _hint_at_label(table: Table, unused: list[int], bags: Array, request: Request) -> None:
-    for position in unused if bags.max() + 1 < len(bags) else ():
-        codes = table.codes(position)
-        few = 0 < codes.max() < min(MAX_CLASSES, bags.max()) and not has_fractions(table, position)
-        if few and agreement(bags, codes) == 1:
-            how = option("label_column", table.names[position])
-            request.notes.append(
-                f"No column is called label or the like, but {quoted(table.names[position])} is "
-                f"the same throughout each bag. If it is the label, pass {how}."
-            )
-            return
-
-# %% ../../../nbs/data/files/09_roles.ipynb #0e59990e
-def header_roles(table: Table, request: Request) -> Roles:
-    """The role of every column that is not simply a feature."""
-    roles = {p: "feature" for p, name in enumerate(table.names) if name.startswith("feature:")}
-    roles |= given_roles(table, request)
-    counts = dict.fromkeys(_word_counts(table), "feature")
-    if "bag" not in roles.values():
-        roles[_bag(table, counts | roles)] = "bag"
-    bags = table.codes(next(position for position, role in roles.items() if role == "bag"))
-    roles = dict.fromkeys(counts.keys() - bag_level(table, counts, bags), "feature") | roles
-    roles |= detail_roles(table, roles, ("instance", "instance_label", "patient"))
-    roles |= site_role(table, roles, bags)
-    roles |= label_roles(table, roles, bags, request)
-    roles |= dict.fromkeys(follow_up_columns(table, roles, bags), "unused")
-    roles |= _coordinates(table, roles, bags, request)
-    for position in (p for p in range(len(table.names)) if p not in roles):
-        if _names_something(table, position):
-            varies = (
-                "instance" not in roles.values() and agreement(bags, table.codes(position)) == 0
-            )
-            is_own = varies and rank(table.names[position], "bag") is not None
-            roles[position] = "instance" if is_own else "spare"
-    roles |= bag_level_roles(table, roles, request)
-    free = [p for p in range(len(table.names)) if p not in roles]
-    unused = [p for p in roles if roles[p] == "spare"] + [p for p in free if is_words(table, p)]
-    if not (has_outcome(roles) or "unused" in roles.values()) and request.labels is None:
-        _hint_at_label(table, [*unused, *free[:3], *free[-3:]], bags, request)
-    if request.only_named:
-        roles |= dict.fromkeys(free, "ignore")
-    return roles
-
-# %% ../../../nbs/data/files/09_roles.ipynb #f64234a7
-def without_totals(table: Table, roles: Roles, request: Request) -> Table:
-    """The table without its last row, if that says 'Total' or the like and has no bag's label."""
-    last = len(table) - 1
-    columns = {role: table.cells(p) for p, role in roles.items() if role in ROLES}
-    cells = {role: str(column[last].as_py() or "").strip() for role, column in columns.items()}
-    word = next((cell for cell in cells.values() if _TOTALS.fullmatch(cell)), None)
-    labels = next((table.codes(p) for p in roles if roles[p] == "label"), None)
-    has_class = labels is not None and labels[last] >= 0 and labels[last] in labels[:last]
-    labelled = has_class and word == cells["bag"]
-    if not word or labelled or not last or cells["bag"] == str(columns["bag"][last - 1].as_py()):
-        return table
-    request.skip(f"Left out {table.place(last)}, which is headed {quoted(word)}.")
-    return replace(table, columns=[column[:last] for column in table.columns])
-
-# %% ../../../nbs/data/files/09_roles.ipynb #73d799d7
-def suggests_role(name: str) -> bool:
-    """Whether a feature of this name might be taken for something else."""
-    known = any(rank(name, role) is not None for role in NAMES) or name.startswith("feature:")
-    return bool(known or NAMES_SOMETHING.search(name) or axis_of(name))
-
-# %% ../../../nbs/data/files/09_roles.ipynb #9156a5b1
-def is_words(table: Table, position: int) -> bool:
-    """Whether a column holds text that is not numbers."""
-    cells = table.cells(position)
-    return is_text(cells) and content(cells) == "words"
-
-
-def has_fractions(table: Table, position: int) -> bool:
-    """Whether a column holds numbers, and some are not whole."""
-    cells = table.cells(position)
-    numbers = plain_numbers(cells)
-    if numbers is None and is_text(cells) and content(cells) == "numbers":
-        numbers = np.fmin(*(abs(np.modf(written_numbers(cells, mark))[0]) for mark in ".,"))
-    return numbers is not None and bool((numbers[np.isfinite(numbers)] % 1).any())
-
-
-def agreement(bags: Array, values: Array) -> float:
-    """The share of bags with several rows that have one value throughout. Both are codes."""
-    given = (bags >= 0) & (values >= 0)
-    bags, values = bags[given], values[given]
-    one = np.zeros(bags.max(initial=0) + 1, values.dtype)
-    one[bags] = values
-    several = (np.bincount(bags) > 1).sum()
-    return 1 - len(np.unique(bags[values != one[bags]])) / several if several else 1.0
 
 # %% ../../../nbs/data/files/09_roles.ipynb #f2fc22d3
 FIRST_LOOK = 32  # pairs of rows that clear nearly every measurement
@@ -584,6 +516,74 @@ def bag_level_roles(table: Table, roles: Roles, request: Request) -> Roles:
         )
     return {}
 
+# %% ../../../nbs/data/files/09_roles.ipynb #2b71f0ce
+def _hint_at_label(table: Table, roles: Roles, bags: Array, request: Request) -> None:
+    free = [p for p in range(len(table.names)) if p not in roles]
+    unused = [p for p in roles if roles[p] == "spare"] + [p for p in free if is_words(table, p)]
+    for position in [*unused, *free[:3], *free[-3:]] if bags.max() + 1 < len(bags) else ():
+        codes = table.codes(position)
+        few = 0 < codes.max() < min(MAX_CLASSES, bags.max()) and not has_fractions(table, position)
+        if few and agreement(bags, codes) == 1:
+            how = option("label_column", table.names[position])
+            request.notes.append(
+                f"No column is called label or the like, but {quoted(table.names[position])} is "
+                f"the same throughout each bag. If it is the label, pass {how}."
+            )
+            return
+
+# %% ../../../nbs/data/files/09_roles.ipynb #0e59990e
+def header_roles(table: Table, request: Request) -> Roles:
+    """The role of every column that is not simply a feature."""
+    roles = {p: "feature" for p, name in enumerate(table.names) if name.startswith("feature:")}
+    roles |= given_roles(table, request)
+    counts = dict.fromkeys(_word_counts(table), "feature")
+    if "bag" not in roles.values():
+        roles[_bag(table, counts | roles)] = "bag"
+    bags = table.codes(next(position for position, role in roles.items() if role == "bag"))
+    roles = dict.fromkeys(counts.keys() - bag_level(table, counts, bags), "feature") | roles
+    roles |= detail_roles(table, roles, ("instance", "instance_label", "patient"))
+    roles |= site_role(table, roles, bags)
+    roles |= label_roles(table, roles, bags, request)
+    roles |= dict.fromkeys(follow_up_columns(table, roles, bags), "unused")
+    roles |= _coordinates(table, roles, bags, request)
+    for position in (p for p in range(len(table.names)) if p not in roles):
+        if _names_something(table, position):
+            varies = (
+                "instance" not in roles.values() and agreement(bags, table.codes(position)) == 0
+            )
+            is_own = varies and rank(table.names[position], "bag") is not None
+            roles[position] = "instance" if is_own else "spare"
+    roles |= bag_level_roles(table, roles, request)
+    if not (has_outcome(roles) or "unused" in roles.values()) and request.labels is None:
+        _hint_at_label(table, roles, bags, request)
+    if request.only_named:
+        return dict.fromkeys(range(len(table.names)), "ignore") | roles
+    return roles
+
+# %% ../../../nbs/data/files/09_roles.ipynb #f64234a7
+_TOTALS = re.compile(r"(?i)((grand )?totals?|sum|mean|average|summe|gesamt):?")
+
+
+def without_totals(table: Table, roles: Roles, request: Request) -> Table:
+    """The table without its last row, if that says 'Total' or the like and has no bag's label."""
+    last = len(table) - 1
+    columns = {role: table.cells(p) for p, role in roles.items() if role in ROLES}
+    cells = {role: str(column[last].as_py() or "").strip() for role, column in columns.items()}
+    word = next((cell for cell in cells.values() if _TOTALS.fullmatch(cell)), None)
+    labels = next((table.codes(p) for p in roles if roles[p] == "label"), None)
+    has_class = labels is not None and labels[last] >= 0 and labels[last] in labels[:last]
+    labelled = has_class and word == cells["bag"]
+    if not word or labelled or not last or cells["bag"] == str(columns["bag"][last - 1].as_py()):
+        return table
+    request.skip(f"Left out {table.place(last)}, which is headed {quoted(word)}.")
+    return replace(table, columns=[column[:last] for column in table.columns])
+
+# %% ../../../nbs/data/files/09_roles.ipynb #73d799d7
+def suggests_role(name: str) -> bool:
+    """Whether a feature of this name might be taken for something else."""
+    known = any(rank(name, role) is not None for role in NAMES) or name.startswith("feature:")
+    return bool(known or NAMES_SOMETHING.search(name) or axis_of(name))
+
 # %% ../../../nbs/data/files/09_roles.ipynb #c502342d
 POSITIONS: dict[str, Roles] = {
     "label-first": {0: "label", 1: "bag"},
@@ -595,11 +595,15 @@ POSITIONS: dict[str, Roles] = {
 }
 
 # %% ../../../nbs/data/files/09_roles.ipynb #d477bf2b
-@dataclass
-class _Fit:
-    layout: str
+class _Fit(NamedTuple):
+    """How well a layout fits. The first four fields rank it, in this order."""
+
+    is_convincing: bool
+    has_bags: bool  # of several rows, in several classes
+    has_classes: bool
+    has_usual_labels: bool
     agreement: float
-    grade: tuple[bool, ...]  # the first entry says whether it is convincing
+    layout: str
 
 
 LABEL_WORDS = (
@@ -630,25 +634,23 @@ def _fit(table: Table, layout: str, shift: int = 0) -> _Fit | None:
     convincing = several and repeats and n_bags > n_classes
     if layout == "label-first" and not usual:  # or these are bags, and a feature seldom repeats
         convincing = convincing and 2 * n_bags <= len(table)
-    return _Fit(layout, agreement(bags, labels), (convincing, several and repeats, several, usual))
+    return _Fit(convincing, several and repeats, several, usual, agreement(bags, labels), layout)
 
 # %% ../../../nbs/data/files/09_roles.ipynb #d814c3c3
 def _best(table: Table, fits: list[_Fit]) -> str | None:
-    exact = sorted((f for f in fits if f.agreement == 1), key=lambda f: f.grade, reverse=True)
-    near = [f for f in fits if 0.5 <= f.agreement < 1 and f.grade[1] and f.grade[3]]
-    if exact and exact[0].grade[0]:
-        return None if len(exact) > 1 and exact[1].grade[0] else exact[0].layout
+    exact = sorted((f for f in fits if f.agreement == 1), key=lambda f: f[:4], reverse=True)
+    near = [f for f in fits if 0.5 <= f.agreement < 1 and f.has_bags and f.has_usual_labels]
+    if convincing := [f.layout for f in exact if f.is_convincing]:
+        return None if convincing[1:] else convincing[0]
     if near:
-        return near[0].layout if len(near) == 1 and not (exact and exact[0].grade[1]) else None
-    if len(exact) > 1 and (exact[0].layout, exact[1].layout) == ("label-first", "label-second"):
+        return None if near[1:] or any(f.has_bags for f in exact) else near[0].layout
+    if [f.layout for f in exact[:2]] == ["label-first", "label-second"]:
         del exact[1]  # the rarer of two that only swap the columns
-    if not exact or not exact[0].grade[3] or (len(exact) > 1 and exact[1].grade == exact[0].grade):
+    best, *tied = [f for f in exact if f[:4] == exact[0][:4]] or [None]
+    if best is None or tied or not best.has_usual_labels:
         return None
-    one_class = not exact[0].grade[2]
-    last = len(table.names) - 1
-    if one_class and exact[0].layout == "label-last" and content(table.cells(last)) == "numbers":
-        return None  # as likely a constant feature
-    return exact[0].layout
+    is_constant = not best.has_classes and content(table.cells(-1)) == "numbers"  # a feature?
+    return None if is_constant and best.layout == "label-last" else best.layout
 
 # %% ../../../nbs/data/files/09_roles.ipynb #989d9359
 def _is_spaced(table: Table) -> bool:
@@ -678,13 +680,13 @@ def _guess(table: Table, request: Request) -> tuple[str, int]:
         return "spaced", 0
     if table.codes(0).max() + 1 == len(table):
         shifted = [f for name in names if (f := _fit(table, name, 1)) and f.agreement == 1]
-        convincing = [fit for fit in shifted if fit.grade[0]]
+        convincing = [fit for fit in shifted if fit.is_convincing]
         if len(convincing) == 1:
             return convincing[0].layout, 1
     fits = [fit for name in names if (fit := _fit(table, name))]
     if layout := _best(table, fits):
         return layout, 0
-    doubtful = any(fit.agreement > 0 or fit.grade[3] for fit in fits) and request.labels is None
+    doubtful = any(f.agreement or f.has_usual_labels for f in fits) and request.labels is None
     if not doubtful and not has_fractions(table, 0):
         return "unlabelled", 0
     raise FileError(
@@ -720,14 +722,14 @@ def _names_instances(table: Table) -> bool:
     return len(np.unique(bags * len(table) + names)) == len(table)
 
 # %% ../../../nbs/data/files/09_roles.ipynb #65b52733
-def _ends_in_dots(table: Table) -> bool:
-    return bool(pc.all(pc.match_substring_regex(table.cells(-1), r"\.\s*$")).as_py())
+_DOT = r"\.\s*$"
 
 
 def _layout(table: Table, request: Request, names_file: str | None) -> tuple[str, int]:
     if request.layout:
         return request.layout, 0
-    dots = table.separator == "," and _ends_in_dots(table)
+    ends = pc.match_substring_regex(table.cells(-1), _DOT) if table.separator == "," else [False]
+    dots = pc.all(ends).as_py()
     if (dots or names_file) and (fit := _fit(table, "c45")) and (dots or fit.agreement == 1):
         return "c45", 0
     return _guess(table, request)
@@ -738,11 +740,7 @@ def positional_roles(
 ) -> tuple[Roles, str]:
     """The roles in a table without a header, and the name of its layout."""
     width = len(table.names)
-    numbered = Request(
-        columns={n: r for n, r in request.roles.items() if n.isdigit() or n == "last"}
-    )
-    given = given_roles(table, numbered)
-    request.found |= numbered.found
+    given = given_roles(table, request, strict=False)  # by number, before C4.5 names the columns
     if "bag" in given.values() and not request.layout:
         roles = given_roles(table, request)
         return roles | bag_level_roles(table, roles, request), "columns as given"
@@ -753,11 +751,11 @@ def positional_roles(
     roles |= {p + shift if p >= 0 else width - 1: role for p, role in POSITIONS[layout].items()}
     declared = _declare(table, names_file) if layout == "c45" and names_file else None
     if layout == "c45":
-        table.columns[-1] = pc.replace_substring_regex(table.cells(-1), r"\.\s*$", "")
+        table.columns[-1] = pc.replace_substring_regex(table.cells(-1), _DOT, "")
     if declared is None and layout in ("c45", "label-last", "unlabelled") and not shift:
         is_name = is_words(table, 1) and _names_instances(table)
         declared = {1: "instance"} if width > 3 and (is_name or _counts_rows(table, 1)) else {}
-    given |= given_roles(table, request if not table.has_header else _by_name(request))
+    given |= given_roles(table, request, strict=not table.has_header)
     kept = {
         p: r
         for p, r in ((declared or {}) | roles).items()
@@ -765,8 +763,3 @@ def positional_roles(
     }
     roles = kept | given
     return roles | bag_level_roles(table, roles, request), layout
-
-
-def _by_name(request: Request) -> Request:
-    names = {name: role for name, role in request.roles.items() if name not in request.found}
-    return Request(columns=names, labels=request.labels, found=request.found)

@@ -128,14 +128,14 @@ def _id_column(table: Table, roles: Roles, matches: Matches) -> int:
     label = next((words[p] for p in roles if roles[p] == "label"), frozenset())
     merit = {p: (_n_distinct(rows), -ranks.get(p, len(table))) for p, rows in matches.items()}
     best = max(merit, key=merit.__getitem__)
-    rivals = [best]
+    doubtful = [best]
     for position, rows in matches.items():
         if any(a and b and not a & b for a, b in zip(rows, matches[best], strict=True)):
-            rivals.append(position)
-    if any("/" in str(cell) for p in rivals for cell in table.values(p)):
+            doubtful.append(position)
+    if any("/" in str(cell) for p in doubtful for cell in table.values(p)):
         ranks = {}  # a path is as good as a name
-    claims = {p: (len(words[p] & label), merit[p] if p in ranks else ()) for p in rivals}
-    first, *others = [p for p in rivals if claims[p] == max(claims.values())]
+    claims = {p: (len(words[p] & label), merit[p] if p in ranks else ()) for p in doubtful}
+    first, *others = [p for p in doubtful if claims[p] == max(claims.values())]
     if others:
         raise ask(table, [first, *others], "bag")
     return _in_block_of(label, table, first)
@@ -618,37 +618,23 @@ def _listed(files: _Files, tables: list[Table], request: Request) -> Listing:
     return listing
 
 # %% ../../../nbs/data/files/11_sheets.ipynb #74af2127
-def _levels(listing: Listing) -> list[tuple[str, ...]]:
-    """For each level of folders that tells some bags from others, the folder of each bag."""
-    homes = [_home(path).parts for path in listing.paths]
-    return [names for names in zip(*homes, strict=False) if 1 < len(set(names)) < len(names)]
-
-
-def _are_splits(folders: tuple[str, ...]) -> bool:
-    """Two must say so: beside `control`, a lone `test` is a class."""
-    return sum(map(is_split_word, split_words(set(folders)))) > 1
-
-
 def _folder_columns(listing: Listing, request: Request) -> None:
-    """Folders act as two columns: a split, and an unused one that may be the patient."""
-    for names in _levels(listing):
-        name = "split" if _are_splits(names) else "subfolder"
+    """Each level of folders acts as a column: the split, the label, or an unused one."""
+    homes = [_home(path).parts for path in listing.paths]
+    others = []
+    for names in (own for own in zip(*homes, strict=False) if 1 < len(set(own)) < len(own)):
+        # Two must say so: beside `control`, a lone `test` is a class.
+        name = "split" if sum(map(is_split_word, split_words(set(names)))) > 1 else "subfolder"
+        others += [] if name == "split" else [names]
         request.found.add(name)
         role = request.roles.get(name, name if name == "split" else UNUSED + name)
         if role != "ignore" and (role.startswith(UNUSED) or role not in listing.per_bag):
             listing.per_bag[role] = objects(names)
-
-
-def _label_by_folder(listing: Listing, request: Request) -> None:
-    levels = [names for names in _levels(listing) if not _are_splits(names)]
-    if len(levels) != 1:
-        return
-    labels = as_labels(objects(levels[0]))
-    if request.label_column == "folder":
-        request.found.add("folder")
-    elif not _takes_for_label("folder", "the folders' names", labels, request):
-        return
-    listing.per_bag["label"] = labels
+    if len(others) == 1 and "label" not in listing.per_bag and request.labels is None:
+        labels, is_named = as_labels(objects(others[0])), request.label_column == "folder"
+        request.found |= {"folder"} if is_named else set()
+        if is_named or _takes_for_label("folder", "the folders' names", labels, request):
+            listing.per_bag["label"] = labels
 
 
 def list_bags(root: Path, paths: list[Path], tables: list[Table], request: Request) -> Listing:
@@ -669,8 +655,6 @@ def list_bags(root: Path, paths: list[Path], tables: list[Table], request: Reque
             _check_one_each(files, repeated)
         listing.ids = objects([path.relative_to(root).as_posix() for path in files.paths])
     _folder_columns(listing, request)
-    if "label" not in listing.per_bag and request.labels is None:
-        _label_by_folder(listing, request)
     return listing
 
 # %% ../../../nbs/data/files/11_sheets.ipynb #964ba4da

@@ -1,0 +1,92 @@
+"""The library reads new data for a model as the commands do."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from stablemil import Bags, FileError, SkippedWarning, pool_patients, read, read_bags, read_for
+from stablemil.baselines import MeanLogistic
+from stablemil.data import SlideBags
+
+N, SIZE = 12, 3
+X = np.random.default_rng(0).normal(size=(N * SIZE, 2))
+BAGS = np.arange(N).repeat(SIZE)
+TABLE = pd.DataFrame(X, columns=["a", "b"]).assign(
+    bag=[f"s{n}" for n in BAGS], patient=[f"P{n // 2}" for n in BAGS], label=BAGS // 2 % 2
+)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return MeanLogistic().fit(*read_bags(TABLE))
+
+
+@pytest.mark.parametrize("column", ["label", "patient"])
+def test_a_gap_that_stops_training_does_not_stop_prediction(model, column):
+    new = TABLE.assign(**{column: TABLE[column].where(BAGS > 0)})
+    with pytest.raises(FileError, match=f"has no {column}"):
+        read_bags(new)
+    with pytest.warns(SkippedWarning, match=f"{column}s are left out"):
+        bags, y = read_for(model, new)
+    assert_array_equal(bags.matrix, X)
+    assert (y is None, bags.patients is None) == (column == "label", column == "patient")
+
+
+def test_bags_without_a_label_can_still_be_skipped(model):
+    reading = read(TABLE.assign(label=TABLE["label"].where(BAGS > 0)), model, skip_missing=True)
+    assert (len(reading.bags), len(reading.y), reading.bags.patients[1]) == (N - 1, N - 1, "P1")
+
+
+def test_a_gap_in_the_labels_leaves_the_sites_that_are_known(model):
+    new = TABLE.assign(label=TABLE["label"].where(BAGS > 0), site=np.where(BAGS > 1, "A", None))
+    assert read(new, model).bags.sites[1:3].tolist() == [None, "A"]
+
+
+def test_a_feature_that_is_the_same_throughout_each_new_bag(model):
+    new = TABLE.assign(b=BAGS / 7)
+    assert read(new).bags.feature_names == ("a",)
+    assert_array_equal(read(new, model).bags.matrix, new[["a", "b"]])
+
+
+def test_naming_one_feature_leaves_the_others(model):
+    assert read(TABLE, model, columns={"a": "feature"}).bags.feature_names == ("a", "b")
+
+
+def test_a_sparse_file_gets_the_width_of_the_model(tmp_path):
+    model = MeanLogistic().fit(Bags.from_sizes(X, [SIZE] * N), np.arange(N) % 2)
+    (path := tmp_path / "new.svm").write_text("0:1:1 1:0.5\n1:2:0 1:2\n")
+    assert read_for(model, path)[0].matrix.tolist() == [[0.5, 0], [2, 0]]
+
+
+def test_a_model_of_pooled_patients_gets_pooled_patients():
+    bags, y = read_bags(TABLE, pool_patients=True)
+    reading = read(TABLE, MeanLogistic().fit(bags, y))
+    assert reading.bags.ids.tolist() == bags.ids.tolist() == [f"P{n}" for n in range(N // 2)]
+    assert "Pooled 12 bags into 6, one for each patient." in reading.notes
+
+
+def test_options_that_do_not_apply_are_refused(model):
+    with pytest.raises(ValueError, match=r"--slide-mpp 0\.5.*raw images"):
+        read(TABLE, model, slide_mpp=0.5)
+    with pytest.raises(TypeError, match="no option 'lables'"):
+        read_for(model, TABLE, lables="sheet.csv")
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_a_subset_of_pooled_patients_is_whole(tmp_path, on_disk):
+    slides = [np.full((n + 1, 2), n, np.float32) for n in range(5)]
+    paths = [tmp_path / f"s{n}.npy" for n in range(5)]
+    for path, slide in zip(paths, slides, strict=True):
+        np.save(path, slide)
+    details = {"patients": list("ABACB"), "is_test": [0, 0, 1, 0, 0], "coords": np.ones((15, 2))}
+    ids = [path.stem for path in paths]
+    bags = SlideBags(paths, **details) if on_disk else Bags(slides, ids, **details)
+    pooled = pool_patients(bags)[0]
+    pooled.sites = np.array(list("xyz"), dtype=object)
+    part = pooled[[1, 0]]
+    assert_allclose(part.take(slice(None)), np.concatenate([slides[n] for n in (1, 4, 0, 2)]))
+    assert (part.sites.tolist(), part.is_test.tolist()) == (["y", "x"], [False, True])
+    assert part.instance_ids[[1, 2, -1]].tolist() == ["s1/1", "s4/0", "s2/2"]
+    assert part.coords is None
+    assert (len(bags), bags.coords.shape) == (5, (15, 2))
