@@ -104,7 +104,6 @@ website:
               - data/02_shifts.ipynb
               - data/04_benchmarks.ipynb
               - data/08_slides.ipynb
-              - data/09_slide_files.ipynb
               - data/10_image_bags.ipynb
               - data/13_cohorts.ipynb
               - images/01_reading.ipynb

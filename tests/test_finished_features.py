@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 from stablemil import load, read_bags
-from stablemil.data.slide_files import Slide
+from stablemil.data.slides import Slide
 from stablemil.images import bags_for, embed, embedding, finding
 from stablemil.images.tiling import find_source, read_tiles
 

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 from stablemil import read_bags
 from stablemil.baselines import MeanLogistic
 from stablemil.cli import app
-from stablemil.data.slide_files import Slide
+from stablemil.data.slides import Slide
 from stablemil.images import bags_for, embed
 from stablemil.images.encoders import write_toy_encoder
 from stablemil.images.finding import find_images

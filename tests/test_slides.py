@@ -12,9 +12,8 @@ import torch
 from numpy.testing import assert_array_equal
 
 from stablemil import Bags
-from stablemil.data import slide_files
-from stablemil.data.slide_files import Slide
-from stablemil.data.slides import SlideBags
+from stablemil.data import slides as module
+from stablemil.data.slides import Slide, SlideBags
 
 VALUES = np.random.default_rng(0).integers(-100, 100, size=(50, 6)) / 4  # exact in bfloat16
 PLACES = np.arange(100).reshape(50, 2)
@@ -63,7 +62,7 @@ def written(folder, name, x):
 @every_format
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 def test_every_format_and_shape_reads_back(tmp_path, monkeypatch, name, dtype):
-    monkeypatch.setattr(slide_files, "_REOPEN_AFTER", 100)
+    monkeypatch.setattr(module, "_REOPEN_AFTER", 100)
     rows = [99, 3, 3, 50, -1, 48]
     for shape in [(50, 6), (1, 50, 6), (50, 1, 6), (50, 6, 1, 1)]:
         path = written(tmp_path, name, VALUES.astype(dtype).reshape(shape))

@@ -33,8 +33,7 @@ from ..core.several_classes import best_rows, whereabouts
 from ..core.streaming import bag_runs
 from ..core.validation import CautionWarning, check_bags, check_per_bag, class_codes
 from ..data.bags import Array, Bags
-from ..data.slide_files import Slide
-from ..data.slides import SlideBags
+from ..data.slides import Slide, SlideBags
 from ..stable.likelihood import WEAK
 from ..stable.model import UNDECIDED
 

@@ -27,7 +27,7 @@ from PIL import Image
 
 from ..data.bags import Array, Bags
 from ..data.files.request import some
-from ..data.slide_files import Slide, read_origin
+from ..data.slides import Slide, read_origin
 from .findings import Concept, Grid, Instance, has_tiles, slide_at
 from ..images.tiling import read_overview, read_tiles
 

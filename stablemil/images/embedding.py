@@ -33,8 +33,15 @@ from ..data.files.recipes import IMAGE_DEFAULTS, last_seen, remember
 from ..data.files.request import count, option, some
 from ..data.files.writing import FilePath
 from ..data.folder import cache_folder
-from ..data.slide_files import SUFFIXES, Slide, SlideError, read_origin, read_pieces
-from ..data.slides import SlideBags, recipe_difference
+from stablemil.data.slides import (
+    SUFFIXES,
+    Slide,
+    SlideBags,
+    SlideError,
+    read_origin,
+    read_pieces,
+    recipe_difference,
+)
 from stablemil.images.encoders import (
     DEFAULT_ENCODER,
     HUB_NAME,

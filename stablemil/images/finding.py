@@ -22,7 +22,7 @@ from ..data.files.recipes import files_digest
 from ..data.files.request import optional, some
 from ..data.files.sheets import as_key
 from ..data.files.writing import FilePath
-from ..data.slide_files import SUFFIXES
+from ..data.slides import SUFFIXES
 from .reading import FORMATS, PHOTOS, SCANS, TIFFS, ImageError, decoding, scan_in
 
 # %% ../../nbs/images/02_finding.ipynb #1d4319c6

@@ -37,8 +37,14 @@ from ..data.bags import Array, Bags
 from ..data.files.recipes import last_seen
 from ..data.files.request import some
 from ..data.files.writing import FilePath, atomic, atomic_hdf5
-from ..data.slide_files import Slide, read_coords, read_names, read_origin, read_thumbnail
-from ..data.slides import SlideBags
+from stablemil.data.slides import (
+    Slide,
+    SlideBags,
+    read_coords,
+    read_names,
+    read_origin,
+    read_thumbnail,
+)
 from .finding import MAX_TILE, checksum, identify, images_in, places_in
 from stablemil.images.reading import (
     WHITE,

@@ -85,8 +85,7 @@ from stablemil.data.files.text_formats import (
     read_delimited,
     read_svmlight,
 )
-from ..slide_files import SUFFIXES
-from ..slides import noting, pool_patients
+from ..slides import SUFFIXES, noting, pool_patients
 
 # %% ../../../nbs/data/files/18_reading.ipynb #73b39f98
 _ONE_BAG = (*SUFFIXES, *FCS_SUFFIXES)

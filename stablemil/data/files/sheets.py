@@ -62,8 +62,7 @@ from stablemil.data.files.tables import (
     unused_columns,
     words_of,
 )
-from ..slide_files import SUFFIXES, Slide, SlideError, lacks_features
-from ..slides import SlideBags
+from ..slides import SUFFIXES, Slide, SlideBags, SlideError, lacks_features
 
 # %% ../../../nbs/data/files/11_sheets.ipynb #bc22a748
 def as_key(name: Any) -> str:
