@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
-from stablemil.evaluation.intervals import difference, estimates
+from stablemil.evaluation.intervals import difference
+from stablemil.evaluation.metrics import Target, estimates
 
 LARGE = {"survival": 3000}  # patients, and otherwise 20,000; a Cox fit's time is quadratic
 RIVAL_NOISE = 1.0  # what a second model adds to the first one's scores
@@ -46,9 +47,10 @@ def study(rng, kind, design, strength, cases, controls):
         outcome = (strength * score + rng.normal(size=n)) / np.hypot(strength, 1)
     patients = np.repeat(np.arange(n), rng.integers(1, 6, n) if design == "several bags" else 1)
     known = {"patient": patients} | ({"site": patients % 3} if design == "sites" else {})
+    target = Target(kind, [0, 1], [1])  # only the metrics of classes look at these
     scores = score, score + rng.normal(0, RIVAL_NOISE, n)
     return [
-        estimates(pd.DataFrame(table_of(kind, outcome[patients], own) | known), kind, [1])
+        estimates(pd.DataFrame(table_of(kind, outcome[patients], own) | known), target)
         for own in (each[patients] + rng.normal(0, 0.2, len(patients)) for each in scores)
     ]
 

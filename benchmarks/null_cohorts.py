@@ -15,8 +15,15 @@ from scipy.stats import rankdata, zscore
 from stablemil import Bags, StableMIL, StableMILRegressor, StableMILSurvival
 from stablemil.baselines import MILES, MeanLogistic, MiFV, SummaryForest
 from stablemil.core.outcomes import Classes, check_outcome, fit_ridge
-from stablemil.evaluation.protocols import check_study, fold_plan, make_folds, strata_of
-from stablemil.evaluation.significance import hold_out, p_of, p_value
+from stablemil.evaluation.intervals import p_value
+from stablemil.evaluation.out_of_fold import p_of
+from stablemil.evaluation.protocols import (
+    check_study,
+    cross_validate,
+    make_folds,
+    make_plan,
+    strata_of,
+)
 
 
 def p_of_ridge(kind, bags, y, patients, sites, covariates, seed):
@@ -124,8 +131,8 @@ def main():
             continue
         method = METHODS[options.method][KINDS[traits.get("kind", "classes")]]
         study = check_study({"": method}, bags, y, patients, sites, covariates=covariates)
-        (held,) = hold_out(method, study, fold_plan(study, 5, 1, seed))
-        rows.append(traits | {"p": p_of(held)})
+        held = cross_validate({"": method}, make_plan(study, "folds", 5, 1, seed))[""]
+        rows.append(traits | {"p": p_of(study, held.repeats[0])})
     table = pd.DataFrame(rows)
     found = table.pop("p") < 0.05
     print(f"{options.method}: {found.sum()} of {len(found)} below 0.05")

@@ -119,7 +119,7 @@ def test_a_sites_look_is_a_shortcut_even_where_it_says_nothing_of_the_label():
     bags, y, is_stained = cohort("stain", agreement=0.5)
     audit = audit_model(top_of(1, 3), bags, y, sites=is_stained)
     assert audit.shortcuts.index.tolist() == ["look that the model favours"]
-    assert "of its calls" in audit.verdict() and audit.forecast == audit.accuracy
+    assert "of its predictions" in audit.verdict() and audit.forecast == audit.accuracy
 
 
 def test_a_model_that_knows_the_bags_by_heart_is_not_cleared():

@@ -259,7 +259,12 @@ def test_a_study_says_what_it_predicts_how_well_and_how_it_was_run(visit, study)
     assert f"{cells[3]} of 24 labelled tumour" in page.inner_text(".headline")
     methods = page.inner_text("#methods + .card")
     facts = [f"stablemil {stablemil.__version__}", "46 patients, at 2 sites", "seed 7", "2-fold"]
-    facts += ["n_landmarks=50", "tiles of 160 pixels", "0.5 µm per pixel", found.design.test]
+    facts += [
+        "n_landmarks=50",
+        "tiles of 160 pixels",
+        "0.5 µm per pixel",
+        "one-sided rank correlation test",
+    ]
     assert [fact for fact in facts if fact not in methods] == []
     assert re.search(r"run on \d{4}-\d\d-\d\d", methods)
     assert "never saw its patient" in page.inner_text("dl")
@@ -294,17 +299,22 @@ def printed(page):
 
 def test_on_a4_every_sheet_of_the_list_has_the_header_and_tells_of_a_filter(visit, study):
     page = visit(study[1])
-    row, header = r"(Leeds|Lyon) (tumour|normal) (tumour|normal) [<>\d]", "Slide Site Label Called"
+    row, header = (
+        r"(Leeds|Lyon) (tumour|normal) (tumour|normal) [<>\d]",
+        "Slide Site Label Predicted",
+    )
     sheets = [text for text in printed(page) if re.search(row, text)]
     assert sum(len(re.findall(row, text)) for text in sheets) == 48
     assert len(sheets) > 1 and all(header in text and "Filtered" not in text for text in sheets)
-    page.select_option("#show", label="Called tumour")
+    page.select_option("#show", label="Predicted tumour")
     page.fill("#search", "Leeds")
     table = study[0].predictions
     count = ((table["call"] == "tumour") & (table["site"] == "Leeds")).sum()
     sheets = [text for text in printed(page) if re.search(row, text)]
     assert sum(len(re.findall(row, text)) for text in sheets) == count
-    assert all(f"Filtered list, {count} of 48: Called tumour, matching" in text for text in sheets)
+    assert all(
+        f"Filtered list, {count} of 48: Predicted tumour, matching" in text for text in sheets
+    )
 
 
 def test_where_nothing_was_found_no_cause_is_shown_and_no_patient_invented(visit, tmp_path):

@@ -22,7 +22,7 @@ from stablemil import StableMIL, read_bags, write_bags
 from stablemil.cli import app
 from stablemil.core import parallel
 from stablemil.data.slides import SlideBags
-from stablemil.evaluation import audit_model, cross_val_explain, cross_validate_bags, out_of_fold
+from stablemil.evaluation import audit_model, cross_val_explain, cross_validate_bags, findings
 from stablemil.experiments import Method, Trial, read_results, run_trials
 from stablemil.images import embed
 from stablemil.images.encoders import write_toy_encoder
@@ -194,7 +194,7 @@ def test_out_of_fold_evidence(on_cluster, tmp_path, monkeypatch):
         return found.predictions, found.metrics, found.instances
 
     data = cohort(tmp_path, 100)
-    monkeypatch.setattr(out_of_fold, "PART_INSTANCES", 6000)
+    monkeypatch.setattr(findings, "PART_INSTANCES", 6000)
     serial = tables()
     with on_cluster():
         monkeypatch.setattr(StableMIL, "_margins", None)  # so that only workers can predict

@@ -28,8 +28,8 @@ from stablemil.deep import MiNet
 from stablemil.evaluation import (
     cross_val_explain,
     cross_validate_bags,
+    findings,
     fit_for_sensitivity,
-    out_of_fold,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::stablemil.PositiveClassWarning")
@@ -221,7 +221,7 @@ def test_slides_on_disk_in_small_parts_give_the_same_table(tmp_path, monkeypatch
     for path, bag in zip(paths, bags, strict=True):
         np.save(path, bag)
     expected = cross_val_explain(MeanLogistic(), bags, y).instances
-    monkeypatch.setattr(out_of_fold, "PART_INSTANCES", 50)
+    monkeypatch.setattr(findings, "PART_INSTANCES", 50)
     found = cross_val_explain(
         MeanLogistic(), SlideBags(paths), y, groups=bags.patients, sites=bags.sites
     )

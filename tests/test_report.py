@@ -106,7 +106,7 @@ def test_what_may_be_a_confounder_is_shown_and_never_as_a_cause(stained, report)
     page, roles = report(model, bags, y=y), model.explain(bags).role
     assert "cause" not in set(roles)
     count = (roles == UNDECIDED).sum()
-    assert f"or confounders {count} instances They drive the call, but could not" in page.text
+    assert f"or confounders {count} instances They drive the prediction, but could not" in page.text
     assert re.search(r"could not be told from a confounder, have higher stain", page.text)
     assert "Likely causes of" not in page.text and "likely causes of" not in page.text
     assert 'class="found"' not in page.source and 'class="either"' in page.source
@@ -140,7 +140,7 @@ def test_training_bags_are_named_at_the_top_whatever_their_ids(study, report):
     model, bags, _ = study
     mixed = [*bags[:3].split(bags[:3].matrix.astype("f4")), *(bag + 0.01 for bag in bags[3:])]
     text = report(model, mixed).text
-    assert text.index("3 of these 40 bags were used in training") < text.index("called tumour")
+    assert text.index("3 of these 40 bags were used in training") < text.index("predicted tumour")
     assert "used in training" not in report(model, mixed[3:]).text
 
 
@@ -204,10 +204,10 @@ def test_one_class_s_cause_is_no_background_of_another(report):
     text = report(model, bags, y=y).text
     for name, feature in [("cyst", "shape"), ("tumour", "size")]:
         assert re.search(rf"Likely causes of {name} \d.*?deviations (\w+)", text)[1] == feature
-    (part,) = findings.explain_in_parts(model, bags)
+    (part,) = findings.findings_of(model, bags).parts()
     kinds = findings.kinds_of(part, None)
     assert set(kinds[0, kinds[1] == findings.CAUSE]) == {findings.UNRELATED}
-    assert findings.instance_table(model, part)["class"].equals(model.explain(bags)["class"])
+    assert part.table["class"].equals(model.explain(bags)["class"])
 
 
 @pytest.fixture(scope="module")

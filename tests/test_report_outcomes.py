@@ -15,8 +15,9 @@ from stablemil import Bags, StableMIL, StableMILRegressor, StableMILSurvival, wr
 from stablemil.baselines import MeanSurvival
 from stablemil.cli import app
 from stablemil.evaluation import cross_val_explain, validate
-from stablemil.evaluation.intervals import measure, predictions_table
-from stablemil.evaluation.performance import Performance, headline, kaplan_meier, plot_performance
+from stablemil.evaluation.metrics import Predictions, Target, measure
+from stablemil.evaluation.pictures import kaplan_meier, plot_performance
+from stablemil.evaluation.report import headline
 
 pytestmark = pytest.mark.filterwarnings("ignore::stablemil.CautionWarning")
 QUICK = {"n_starts": 2, "n_landmarks": 30, "random_state": 0}
@@ -77,7 +78,7 @@ def test_survival_has_curves_hazard_ratios_and_the_gain_over_covariates(tmp_path
     )
     assert "Kaplan-Meier curves" in [img["alt"] for img in page.all("img")]
     assert not re.search(
-        "AUC|Called|labelled|its patient",
+        "AUC|Predicted|labelled|its patient",
         page.text,
     )
     (ax,) = found.plot_shares().axes
@@ -111,7 +112,7 @@ def test_numbers_are_plotted_against_their_predictions_in_their_own_units(tmp_pa
     [
         (StableMILSurvival, "survival", r"Follow-up Risk .* \d+, (event|censored) "),
         (StableMILRegressor, "numbers", "Observed Predicted"),
-        (StableMIL, "grades", "Label Called Probability of the call"),
+        (StableMIL, "grades", "Label Predicted Probability of the prediction"),
     ],
 )
 def test_the_explain_command_reports_on_every_kind(method, kind, row, tmp_path, monkeypatch):
@@ -167,8 +168,9 @@ def test_kaplan_meier_agrees_with_lifelines():
 def test_a_patient_with_three_slides_is_at_risk_once():
     y = pd.DataFrame({"time": np.arange(1, 21).repeat(3), "event": True})
     bags = Bags(np.zeros((60, 1, 1)), patients=np.arange(20).repeat(3))
-    table = predictions_table("survival", bags, y, -np.arange(60.0))
-    (ax,) = plot_performance(Performance("survival", table, None, None, [], [], [])).axes
+    target, none = Target("survival", [], ["a sooner event"]), np.zeros(60, int)
+    table = Predictions(target, -np.arange(60.0), none, none).table(bags, y)
+    (ax,) = plot_performance(table, target).axes
     assert [text.get_text() for text in ax.texts if text.xy[0] == 0] == [
         "Number at risk",
         "10",
@@ -179,14 +181,10 @@ def test_a_patient_with_three_slides_is_at_risk_once():
 
 def test_a_class_that_is_never_called_is_no_success():
     y, chance = np.repeat(["low", "normal"], [57, 200]), np.linspace(0.4, 0.1, 257)
-    names, bags = ["low", "normal"], Bags(np.zeros((257, 1, 1)))
-    table = predictions_table(
-        "classes", bags, y, np.c_[chance, 1 - chance], classes=names, causal=["low"]
-    )
-    result = Performance(
-        "classes", table, *measure(table, "classes", ["low"]), names, ["low"], ["low"], 0.0
-    )
-    lead, *rest = headline(result, "eGFR")
+    target, bags = Target("classes", ["low", "normal"], ["low"]), Bags(np.zeros((257, 1, 1)))
+    said = Predictions(target, np.c_[chance, 1 - chance], np.ones(257, int), np.zeros(257, bool))
+    table = said.table(bags, y)
+    lead, *rest = headline(table, measure(table, target), target, "eGFR")
     assert lead.startswith("Predicting eGFR (low against normal): AUC 1.00")
     assert rest == [
         "It never recognises low.",

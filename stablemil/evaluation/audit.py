@@ -19,6 +19,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.utils import check_random_state
 
+from ..core.outcomes import concordance
 from ..core.several_classes import whereabouts
 from ..core.streaming import gather
 from ..core.study import check_sites_differ_from_labels, resolve_groups, resolve_sites
@@ -32,7 +33,7 @@ from stablemil.core.validation import (
 from ..data.bags import Array, Bags
 from ..data.files.request import count
 from .concepts import KINDS, Account, Look, account_for, cut, judge, shares_of
-from .intervals import ALPHA, Interval, estimates, ranking
+from .intervals import ALPHA, Interval, ranking
 from stablemil.evaluation.interventions import (
     BlackBox,
     Edit,
@@ -44,8 +45,9 @@ from stablemil.evaluation.interventions import (
     mean_interval,
     run_edits,
 )
-from .pages import write_audit
-from ..stable.likelihood import auc, lead
+from .metrics import YES_OR_NO, estimates
+from .report import write_audit
+from ..stable.likelihood import lead
 from ..stable.settings import CLEAR
 
 # %% ../../nbs/evaluation/25_audit.ipynb #c91a9c6e
@@ -133,7 +135,7 @@ def _stock(
     return stock, gather(bags, np.concatenate(rows))
 
 # %% ../../nbs/evaluation/25_audit.ipynb #6d24139d
-_Ask = Callable[[list[Edit]], Array]  # from edits to the model's calls
+_Ask = Callable[[list[Edit]], Array]  # from edits to the model's predictions
 
 
 def _lean(
@@ -142,10 +144,10 @@ def _lean(
     positive, patients = account.design.above, account.design.patients
     if concept.kind is None:
         look = account.looks[concept.name]
-        calls = ask(look_pairs(look)).astype(float)
-        return look_interval(calls[::2] - calls[1::2], look, box.margins, positive, patients, tail)
-    calls = ask(kind_pairs(stock, concept.kind, concept.holders)).astype(float)
-    return mean_interval(calls[::2] - calls[1::2], patients, tail)
+        said = ask(look_pairs(look)).astype(float)
+        return look_interval(said[::2] - said[1::2], look, box.margins, positive, patients, tail)
+    said = ask(kind_pairs(stock, concept.kind, concept.holders)).astype(float)
+    return mean_interval(said[::2] - said[1::2], patients, tail)
 
 # %% ../../nbs/evaluation/25_audit.ipynb #6f62d4d7
 LEAST_STAKE = 0.05
@@ -233,24 +235,22 @@ def _site_edits(
 
 
 def _site_table(sites: Array, box: BlackBox, account: Account, moved: Array | None) -> pd.DataFrame:
-    called, design = box.chances >= box.threshold, account.design
-    label = pd.Categorical(design.above, [False, True])
-    calls = pd.DataFrame({"label": label, "probability": box.chances, "call": called})
-    means = pd.DataFrame(index=calls.index)
+    predicted, design = box.chances >= box.threshold, account.design
+    table = pd.DataFrame({"label": design.above, "probability": box.chances, "call": predicted})
+    means = pd.DataFrame(index=table.index)
     if moved is not None:
         means["probability_moved"] = np.abs(moved - box.chances)
-        means["calls_changed"] = (moved >= box.threshold) != called
+        means["calls_changed"] = (moved >= box.threshold) != predicted
     if account.looks:
         means["has_look"] = next(iter(account.looks.values())).holders
     rows = {}
-    for site, own in calls.assign(patient=design.patients).groupby(sites):
-        found = estimates(own, "classes", [True])
+    for site, own in table.assign(patient=design.patients).groupby(sites):
+        found = estimates(own, YES_OR_NO)
         rows[site] = {"bags": len(own), "positive": design.above[own.index].mean()}
         rows[site] |= {name: each.value for name, each in found.items()}
         _, rows[site]["accuracy_low"], rows[site]["accuracy_high"] = found["accuracy"].interval()
-    return (
-        pd.DataFrame.from_dict(rows, "index").join(means.groupby(sites).mean()).rename_axis("site")
-    )
+    by_site = pd.DataFrame.from_dict(rows, "index").join(means.groupby(sites).mean())
+    return by_site.rename_axis("site")
 
 # %% ../../nbs/evaluation/25_audit.ipynb #1c10aad2
 FLAWLESS, HARD = 0.98, 0.95  # the model's accuracy, and the held-out AUC of the search
@@ -270,7 +270,7 @@ def audit_verdict(
             f"if {it} changed sides, accuracy would go from {accuracy:.0%} to about {forecast:.0%}"
         )
         if (shortcuts["goes_with"] == "neither").all():
-            harm = f"up to {shortcuts['lean'].abs().max():.0%} of its calls hang on that"
+            harm = f"up to {shortcuts['lean'].abs().max():.0%} of its predictions hang on that"
         named = f"{count(len(shortcuts), 'shortcut')} ({', '.join(shortcuts.index)})"
         return "shortcut", f"The model leans on {named}: {harm}."
     if by_heart:
@@ -301,8 +301,8 @@ class Audit:
           if these bags show neither; "cause" or "missed", if the labels support it and the model
           does or does not clearly use it; or "cause or confounder", if it comes in degrees.
         - `goes_with`, `held_by_positive`, `held_by_negative`: which bags hold it.
-        - `lean`, `lean_low`, `lean_high`: the share of calls that it turns positive, less those
-          that it turns negative. `stake` is the accuracy that hangs on that.
+        - `lean`, `lean_low`, `lean_high`: the share of predictions that it turns positive, less
+          those that it turns negative. `stake` is the accuracy that hangs on that.
         - `labels`: "supported", "refuted", "unclear", "in degrees" or "unrelated". `rest_auc`, with
           its `_low` and `_high`, is how well the witnesses tell the classes among its holders.
         - `defying_bags`, `defying_accuracy`: the bags in which it disagrees with the label.
@@ -312,7 +312,7 @@ class Audit:
     - `forecast`: the accuracy if the shortcuts changed sides, with its `forecast_interval`. With no
       shortcut it is `accuracy`.
     - `sites`: each site's metrics, the share of its bags that have the first look (`has_look`),
-      and how far the calls move under another site's look; or None.
+      and how far the predictions move under another site's look; or None.
     - `seed`: the `random_state` that was given.
     """
 
@@ -366,7 +366,7 @@ def audit_model(
     pos_label: Any = None,
     n_jobs: int | None = None,
 ) -> Audit:
-    """Find the shortcuts that a fitted model leans on. It is only called, never changed.
+    """Find the shortcuts that a fitted model leans on. It is only asked, never changed.
 
     - `model`: a fitted estimator, a torch module that takes a bag, or a function from a list of
       arrays to probabilities. One number for a bag is taken to be that of the last class.
@@ -421,10 +421,7 @@ def audit_model(
             edits = _site_edits(account.means, bags.sites, positive, rng)
             elsewhere = run_edits(box, bags, codes, pool, edits)
         by_site = _site_table(bags.sites, box, account, elsewhere)
-    by_heart = right.mean() > FLAWLESS and (
-        account.eta is None or auc(positive, account.eta) < HARD
-    )
-    figures = right.mean(), forecast, (lowest, highest)
-    return Audit(
-        table, *figures, by_site, box, bags, codes, account.looks, bool(by_heart), random_state
-    )
+    is_hard = account.eta is None or concordance(positive, account.eta) < HARD
+    figures, by_heart = (right.mean(), forecast, (lowest, highest)), right.mean() > FLAWLESS
+    kept = box, bags, codes, account.looks, bool(by_heart and is_hard)
+    return Audit(table, *figures, by_site, *kept, random_state)

@@ -8,7 +8,6 @@ __all__ = ['SUREST', 'FARTHEST', 'UNKNOWN', 'MOST_GROUPS', 'FEWEST_IN_GROUP', 'F
 
 # %% ../../nbs/evaluation/26_calibration.ipynb #38a965ff
 import warnings
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,8 +29,8 @@ from stablemil.evaluation.intervals import (
     as_table,
     hazard_ratio,
     mean_loss,
-    time_and_event,
 )
+from .metrics import Target
 
 # %% ../../nbs/evaluation/26_calibration.ipynb #854158d4
 SUREST = 1e-12  # a probability of 0 has no log-odds
@@ -47,24 +46,22 @@ class Forecasts:
     patients: Array
 
 
-def forecasts(table: pd.DataFrame, kind: str, causal: Sequence[Any] = ()) -> Forecasts:
+def forecasts(table: pd.DataFrame, target: Target) -> Forecasts:
     """From a table of predictions. For survival it has the `observed` and `expected` events."""
     patients = pd.factorize(table.get("patient", np.arange(len(table))))[0]
-    if kind == "numbers":
+    if target.kind == "numbers":
         values, predicted = table[["label", "prediction"]].to_numpy().T[..., None]
         return Forecasts(values, predicted, Gaussian(), patients)
-    if kind == "survival":
+    if target.kind == "survival":
         observed, expected = table[["observed", "expected"]].to_numpy(float).T[..., None]
         return Forecasts(observed, np.log(expected.clip(min=SUREST)), Poisson(), patients)
     each = table.filter(like="probability_").to_numpy()
-    if kind == "grades" and each.size:
+    if target.kind == "grades" and each.size:
         observed = table["label"].cat.codes.to_numpy()[:, None] > np.arange(each.shape[1] - 1)
         chances = 1 - each.cumsum(axis=1)[:, :-1]
     else:
-        observed = (table["label"] == (table["call"] if each.size else causal[0])).to_numpy()[
-            :, None
-        ]
-        chances = table[["probability"]].to_numpy()
+        is_so = table["label"] == (table["call"] if each.size else target.positive)
+        observed, chances = is_so.to_numpy()[:, None], table[["probability"]].to_numpy()
     return Forecasts(1.0 * observed, logit(chances.clip(SUREST, 1 - SUREST)), Binomial(), patients)
 
 # %% ../../nbs/evaluation/26_calibration.ipynb #4e2d35e5
@@ -86,11 +83,8 @@ def intercept(given: Forecasts) -> Interval:
             means = family.fitted(given.eta + a)
             return float(np.sum(y - means) - z * np.sqrt(family.variance(means).sum()))
 
-        return (
-            brentq(excess, -FARTHEST, FARTHEST)
-            if excess(-FARTHEST) > 0 > excess(FARTHEST)
-            else np.nan
-        )
+        has_root = excess(-FARTHEST) > 0 > excess(FARTHEST)
+        return brentq(excess, -FARTHEST, FARTHEST) if has_root else np.nan
 
     if not y.any() or (y.all() and isinstance(family, Binomial)):
         return UNKNOWN
@@ -117,6 +111,10 @@ def slope(given: Forecasts) -> Interval:
     return b, b - reach, b + reach
 
 # %% ../../nbs/evaluation/26_calibration.ipynb #e0967ff7
+def _follow_up(table: pd.DataFrame) -> tuple[Array, Array]:
+    return table["time"].to_numpy(float), table["event"].to_numpy(bool)
+
+
 def _still_there(time: Array, gone: Array, at: Any) -> Array:
     """Kaplan and Meier's chance not to be `gone` by each time."""
     return stats.ecdf(stats.CensoredData.right_censored(time, ~gone)).sf.evaluate(at)
@@ -124,29 +122,26 @@ def _still_there(time: Array, gone: Array, at: Any) -> Array:
 
 def _squared_errors(table: pd.DataFrame, kind: str, given: Forecasts, horizon: Any) -> Array:
     if kind == "survival":
-        time, event = time_and_event(table)
+        time, event = _follow_up(table)
         had_it = event & (time <= horizon)
         stayed = _still_there(time, ~event, np.nextafter(np.minimum(time, horizon), -np.inf))
-        return (
-            (had_it | (time >= horizon)) / stayed * (had_it - table["probability"].to_numpy()) ** 2
-        )
+        weights = (had_it | (time >= horizon)) / stayed
+        return weights * (had_it - table["probability"].to_numpy()) ** 2
     each = table.filter(like="probability_")
     if kind == "classes" and each.size:
-        is_own = [f"probability_{name}" for name in table["label"]] == each.columns.to_numpy()[
-            :, None
-        ]
-        return np.square(each.to_numpy() - is_own.T).sum(axis=1) / 2
+        is_own = np.equal.outer([f"probability_{name}" for name in table["label"]], list(each))
+        return np.square(each.to_numpy() - is_own).sum(axis=1) / 2
     return np.square(given.observed - given.family.fitted(given.eta)).mean(axis=1)
 
 
 def calibration_metrics(
-    table: pd.DataFrame, kind: str, causal: Sequence[Any] = (), horizon: float | None = None
+    table: pd.DataFrame, target: Target, horizon: float | None = None
 ) -> pd.DataFrame:
     """The slope, the intercept and the Brier score of a table of predictions, with intervals."""
-    given = forecasts(table, kind, causal)
+    given, kind = forecasts(table, target), target.kind
     if kind == "survival":
         risks, patients = table["risk"].to_numpy(), given.patients
-        ratio = hazard_ratio(*time_and_event(table), risks, patients, 0 * patients)
+        ratio = hazard_ratio(*_follow_up(table), risks, patients, 0 * patients)
         steepness = tuple(np.log(ratio.interval()))
     else:
         steepness = slope(given)
@@ -168,27 +163,24 @@ def _happened(rows: pd.DataFrame, kind: str, horizon: Any) -> Interval:
         reach = stats.t.isf(ALPHA / 2, n - 1) * rows["observed"].std() / np.sqrt(n)
         return mean, mean - reach, mean + reach
     if kind == "survival":
-        time, event = time_and_event(rows)
+        time, event = _follow_up(rows)
         mean = 1 - float(_still_there(time, event, horizon))
         n = rows["patient"][event | (time >= horizon)].nunique()
     return (mean, *proportion_confint(mean * n, n, ALPHA, "wilson")) if n else UNKNOWN
 
 
 def calibration_curve(
-    table: pd.DataFrame, kind: str, causal: Sequence[Any] = (), horizon: float | None = None
+    table: pd.DataFrame, target: Target, horizon: float | None = None
 ) -> pd.DataFrame:
     """A row for each group: its `bags`, `predicted`, and `observed` with its `low` and `high`."""
-    given = forecasts(table, kind, causal)
+    given, kind = forecasts(table, target), target.kind
     bag = np.arange(len(table)).repeat(given.eta.shape[1])
     rows = pd.DataFrame({"bag": bag, "patient": given.patients[bag]})
-    rows["observed"], rows["predicted"] = (
-        given.observed.ravel(),
-        given.family.fitted(given.eta).ravel(),
-    )
+    rows["observed"] = given.observed.ravel()
+    rows["predicted"] = given.family.fitted(given.eta).ravel()
     if kind == "survival":
-        rows[["time", "event", "predicted"]] = table[["time", "event", "probability"]].to_numpy(
-            float
-        )
+        rows["time"], rows["event"] = _follow_up(table)
+        rows["predicted"] = table["probability"].to_numpy()
     n_groups = np.clip(len(table) // FEWEST_IN_GROUP, 2, MOST_GROUPS)
     groups = rows.groupby((rows["predicted"].rank(method="min") - 1) * n_groups // len(rows))
     found = [

@@ -28,7 +28,7 @@ from ..core.streaming import bag_runs, dense
 from ..core.validation import check_bags, check_classes, class_codes, positive_class
 from ..data.bags import Array, Bags
 from .concepts import Look, contrast
-from .findings import already_said
+from .metrics import already_said
 
 # %% ../../nbs/evaluation/23_interventions.ipynb #2a4a5f55
 _PROBE_SIZE = 7
