@@ -306,7 +306,7 @@ def _survival_columns(model: Any, risk: Any, times: list[float] | None) -> dict[
     curves = survival_curves(model.baseline_, risk, asked).T
     return {"risk": risk} | dict(zip(names, curves, strict=True))
 
-# %% ../../nbs/cli/02_commands.ipynb #be85de76
+# %% ../../nbs/cli/02_commands.ipynb #8ed9bdf0
 @reads_bags
 def predict(
     model_file: Model,
@@ -326,9 +326,8 @@ def predict(
     check_outputs([file, model_file, *(flags.labels or ())], Kind.table, output=output)
     import pandas as pd
 
-    from stablemil.core.pipelines import as_it_sees, layers
-    from stablemil.core.validation import check_bags
-    from stablemil.evaluation.findings import calls_of
+    from stablemil.core.pipelines import layers
+    from stablemil.evaluation.metrics import predictions_of, trained_on
 
     model = stablemil.load(model_file, device=flags.device)
     core = layers(model)[-1]
@@ -336,19 +335,19 @@ def predict(
         raise BadParameter("it is for a model of survival", param_hint="--at")
     reading = read(file, flags, model)
     bags, y = reading.bags, known_labels(reading.y, model)
-    said = calls_of(core, check_bags(as_it_sees(model, bags)[1], core))
+    said = predictions_of(model, bags)
     if core.outcome_ == "survival":
-        columns = _survival_columns(core, said.values, at)
+        columns = _survival_columns(core, said.predicted, at)
     elif core.outcome_ == "numbers":
-        columns = {"prediction": said.values}
+        columns = {"prediction": said.predicted}
     else:
-        columns = {"prediction": core.classes_[said.called]}
-        columns |= {f"probability_{c}": said.chances[:, i] for i, c in enumerate(core.classes_)}
+        columns = {"prediction": core.classes_[said.chosen]}
+        columns |= {f"probability_{c}": said.predicted[:, i] for i, c in enumerate(core.classes_)}
     columns |= dict(y) if isinstance(y, pd.DataFrame) else {"label": y}
     columns |= {"patient": bags.patients, "site": bags.sites, "unfamiliar": said.unfamiliar}
     table = pd.DataFrame({"bag": bags.ids} | {k: v for k, v in columns.items() if v is not None})
     if y is not None:
-        _say_agreement(table, core.outcome_, said.trained_on)
+        _say_agreement(table, core.outcome_, trained_on(model, bags))
     write_result(table, output or STDOUT, count(len(table), "prediction"))
 
 # %% ../../nbs/cli/02_commands.ipynb #1c5768ea
@@ -366,7 +365,12 @@ def _check_geojson(folder: Path, bags: Any) -> None:
             problem = f"{path} holds something other than {Kind.tiles}. Choose another folder"
             raise BadParameter(problem, param_hint="--geojson")
 
-# %% ../../nbs/cli/02_commands.ipynb #c21d3383
+# %% ../../nbs/cli/02_commands.ipynb #6a89803f
+def _write_obs(file: Path, instances: Any, path: Path) -> None:
+    stablemil.write_scores(file, instances, path)
+    say(f"Wrote the cells with their scores in obs to {path}")
+
+
 @reads_bags
 def explain(
     model_file: Model,
@@ -398,27 +402,24 @@ def explain(
     from tqdm import tqdm
 
     from stablemil.core.pipelines import layers
-    from stablemil.evaluation import findings
+    from stablemil.evaluation.findings import check_explains, findings_of
     from stablemil.evaluation.report import write_page
 
     model = stablemil.load(model_file, device=flags.device)
-    findings.check_explains(layers(model)[-1])
+    check_explains(layers(model)[-1])
     reading = read(file, flags, model)
     if geojson:
         _check_geojson(geojson, reading.bags)
     say(f"{describe_outcome(model)} Explaining {count(len(reading.bags), 'bag')}...")
-    y = known_labels(reading.y, model) if report else None
-    core, bags, described = findings.unwrapped(model, reading.bags)
-    calls = findings.calls_of(core, bags)
-    found = findings.Findings(calls, described, y, findings.MAX_BAGS)
-    if calls.trained_on is not None and calls.trained_on.any():
-        say(f"Warning: {findings.training_caution(calls)}")
+    found = findings_of(model, reading.bags, known_labels(reading.y, model) if report else None)
+    if found.trained_on is not None and found.trained_on.any():
+        say(f"Warning: {found.training_caution}")
     cells: list[Any] = []
 
     def tables() -> Iterator[Any]:
         with tqdm(total=len(reading.bags), unit="bag", disable=None, leave=False) as bar:
-            for part in findings.explain_in_parts(core, bags):
-                table = findings.instance_table(core, part)
+            for part in found.parts():
+                table = part.table
                 if report:
                     found.add(part)
                 if geojson:
@@ -438,13 +439,12 @@ def explain(
     for _ in remaining if report or geojson or obs else ():  # no table, or a closed pipe
         pass
     if report:
-        write_page(found, model, report, f"Evidence report: {file.resolve().name}", reading.skipped)
+        write_page(found, report, f"Evidence report: {file.resolve().name}", reading.skipped)
         say(f"Wrote the report to {report}")
     if geojson:
         say(f"Wrote a GeoJSON file for each slide to {geojson}")
     if obs:
-        stablemil.write_scores(file, pd.concat(cells), obs)
-        say(f"Wrote the cells with their scores in obs to {obs}")
+        _write_obs(file, pd.concat(cells), obs)
 
 # %% ../../nbs/cli/02_commands.ipynb #d245a5e6
 def _write_findings(
@@ -609,7 +609,7 @@ def _summary(results: dict[str, Any], has_sites: bool) -> str:
     ]
     return f"{table.add_prefix(' ').to_string(na_rep='-')}\n{' '.join(filter(None, notes))}"
 
-# %% ../../nbs/cli/02_commands.ipynb #050e3435
+# %% ../../nbs/cli/02_commands.ipynb #c51c7bf6
 def _write_runs(finished: dict[str, dict[str, Any]], path: Path) -> None:
     import pandas as pd
 
@@ -631,33 +631,7 @@ def _marked_causes(reading: Any, model: Any) -> list[Any] | None:
     is_plain = model.pos_label not in (0, -1) and set(marks.tolist()) in ({0, 1}, {-1, 1})
     return reading.bags.split(marks == 1) if is_plain else None
 
-
-def _held(repeats: list[Any]) -> Any:
-    from types import SimpleNamespace
-
-    from stablemil.evaluation.intervals import mean_of
-    from stablemil.evaluation.protocols import results_table
-
-    runs = results_table(runs for held in repeats for runs in held.runs).drop(columns="task")
-    means = {
-        metric: mean_of([held.estimates[metric] for held in repeats], independent=False)
-        for metric in repeats[0].estimates
-    }
-    uses = repeats[0].study.layout.covariates is not None
-    causal = repeats[0].causal
-    return SimpleNamespace(runs=runs, estimates=means, uses_covariates=uses, causal=causal)
-
-
-def _held_out(name: str, model: Any, study: Any, plan: Any, done: dict[str, Any]) -> Any:
-    from stablemil.core.pipelines import layers
-    from stablemil.evaluation.significance import hold_out, of_covariates, without_covariates
-
-    if name == ALONE:
-        return _held(of_covariates(model, study, plan, next(iter(done.values()), study).causal))
-    own = study if layers(model)[-1]._uses_covariates else without_covariates(study)
-    return _held(hold_out(model, own, plan, cautions=True))
-
-# %% ../../nbs/cli/02_commands.ipynb #7ffabf2b
+# %% ../../nbs/cli/02_commands.ipynb #933da55f
 _USUAL = ("StableMIL", "MeanLogistic", "SummaryForest", "MILES", "MiFV")
 
 
@@ -701,7 +675,8 @@ def evaluate(
     check_outputs([file, *(flags.labels or ())], Kind.table, **outputs)
     names = [name for given in methods or () for name in given.split(",")]
     make_models(names or list(_USUAL), settings, seed, device)  # so that a typing error stops early
-    from stablemil.evaluation.protocols import check_study, fold_plan, site_plan
+    from stablemil.evaluation.out_of_fold import check_sensitivity, explain_folds
+    from stablemil.evaluation.protocols import check_study, cross_validate, make_plan, of_covariates
 
     reading = read_labelled(file, flags)
     names = names or [name for name in _USUAL if name in methods_for(reading.outcome)]
@@ -711,45 +686,45 @@ def evaluate(
     marks = _marked_causes(reading, bare[leader])
     with blaming(settings):
         study = check_study(models, reading.bags, reading.y, instance_labels=marks)
-    if study.layout.covariates is not None:
-        models[ALONE] = models[leader]
+    check_sensitivity(models[leader], study, sensitivity)
     headings = _protocols(by, study, folds)
+    names = [*models] + [ALONE] * (study.layout.covariates is not None)
     finished: dict[str, dict[str, Any]] = {protocol: {} for protocol in headings}
-    with _sharing(jobs, scheduler), ExitStack() as at_the_end:
-        if output:
-            at_the_end.callback(_write_runs, finished, output)
-        if predictions or report or obs or sensitivity:
-            first = next(iter(headings))
-            options: Any = {"by": first, "n_folds": folds, "random_state": seed}
-            options |= {"sensitivity": sensitivity, "instance_labels": marks}
-            say(f"Explaining {leader} out of fold...")
+
+    def run(name: str, plan: Any, done: dict[str, Any]) -> None:
+        say(f"Evaluating {name} by {plan.by} ({names.index(name) + 1} of {len(names)})...")
+        is_first = (name, plan.by) == (leader, next(iter(headings)))
+        is_explained = is_first and any((predictions, report, obs, sensitivity))
+        try:
             with blaming(settings):
-                given = models[leader], reading.bags, reading.y
-                found = evaluation.cross_val_explain(*given, **options)
-            if repeats == 1 and found.design.kind == study.kind:
-                finished[first][leader] = _held([found._held])
+                if name != ALONE:
+                    done |= cross_validate({name: models[name]}, plan, quiet=is_explained)
+                elif done:
+                    done[name] = of_covariates(next(iter(done.values())))
+        except MISTAKES as error:
+            return say(f"Error: {name} failed. {describe_error(error)}")
+        if is_explained:
+            found = explain_folds(done[name], sensitivity)
             show(f"{found!r}\n", output, predictions)
             title = f"Evidence report: {file.resolve().name}"
             _write_findings(found, reading, title, predictions, report)
             if obs:
-                stablemil.write_scores(file, found.instances, obs)
-                say(f"Wrote the cells with their scores in obs to {obs}")
+                _write_obs(file, found.instances, obs)
+
+    with _sharing(jobs, scheduler), ExitStack() as at_the_end:
+        if output:
+            at_the_end.callback(_write_runs, finished, output)
         for protocol, done in finished.items():
-            plan = (site_plan if protocol == "sites" else fold_plan)(study, folds, repeats, seed)
+            plan = make_plan(study, protocol, folds, repeats, seed)
             try:
-                for number, name in list(enumerate(models, 1))[len(done) :]:
-                    say(f"Evaluating {name} by {protocol} ({number} of {len(models)})...")
-                    try:
-                        with blaming(settings):
-                            done[name] = _held_out(name, models[name], study, plan, done)
-                    except MISTAKES as error:
-                        say(f"Error: {name} failed. {describe_error(error)}")
+                for name in names:
+                    run(name, plan, done)
             finally:
                 if done:
                     heading = headings[protocol] + f", means of {repeats} repeats" * (repeats > 1)
                     table = _summary(done, study.layout.sites is not None)
                     show(f"{heading}\n{table}\n", output, predictions)
-    if any(len(done) < len(models) for done in finished.values()):
+    if any(len(done) < len(names) for done in finished.values()):
         raise Exit(1)
 
 # %% ../../nbs/cli/02_commands.ipynb #c40b0123
