@@ -22,18 +22,18 @@ from hypothesis.extra import numpy as hnp
 from numpy.testing import assert_allclose, assert_array_equal
 from saved_models import make
 from scipy import sparse
+from scipy.special import expit, softmax
 from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.validation import has_fit_parameter
 
 import stablemil
-from stablemil import Bags, StableMIL, load
+from stablemil import Bags, StableMIL, instance_effects, load
 from stablemil.baselines import MILES, MiFV
 from stablemil.core import saving
 from stablemil.core.estimator import BagEstimator
 from stablemil.core.saving import Packer, Unpacker
 from stablemil.stable.likelihood import WEAK
-from stablemil.stable.model import UNDECIDED
 
 
 def all_estimators():
@@ -124,35 +124,99 @@ def stored(name):
     return load(make.FOLDER / f"{name}.stablemil"), expected.pop("bags"), expected
 
 
-def test_an_earlier_svm_of_noise_no_longer_leans_to_the_class_with_no_cause():
-    model, bags, expected = stored("MiFV-noise-3-classes")
-    assert np.mean(expected["predict_proba"], axis=0)[2] > 0.39
-    noise = np.random.default_rng(1).normal(size=(300, *np.shape(bags)[1:]))
-    assert_allclose(model.predict_proba(noise).mean(axis=0), 1 / 3, atol=0.04)
+# The stored answers that were wrong. A test below says what each was, and what it is now.
+CORRECTED = {
+    "MiFV-noise-3-classes": {"predict", "predict_proba", "decision_function"},
+    "StableMIL-3-classes": {"predict_proba"},
+    "StableMIL-subtypes": {"predict_proba", "decision_function", "instance_effects"},
+    "StableMIL-both": {"role"},
+    "StableMIL-many": {"role"},
+    "StableMIL-unresolved": {"role"},
+}
+ROUNDING = {"rtol": 1e-4, "atol": 1e-4}
+
+
+def agree(found, expected):
+    if np.shape(found) != np.shape(expected):
+        return False
+    are_numbers = np.asarray(expected).dtype.kind == "f"
+    return np.allclose(found, expected, **ROUNDING) if are_numbers else found == expected
 
 
 @pytest.mark.parametrize("name", FILES)
 def test_files_from_earlier_releases_predict_as_they_did(name):
     model, bags, expected = stored(name)
-    if hasattr(model, "estimators_") and model.calibration_ is None:
-        # Those releases joined the classes' margins as they were.
-        model._gives_log_odds = model._averages_signs = False
     found = make.outputs(model, bags)
-    if name == "StableMIL-unresolved":
-        assert "cause" in expected["role"] and "cause" not in found["role"]
-        expected["role"] = [UNDECIDED if role == "cause" else role for role in expected["role"]]
-    if name == "StableMIL-both":  # its fold models disagree on one cause, which is then none
-        assert expected["role"][3] == "cause" and model.explain(bags).stability[3] < 1
-        expected["role"][3] = "unrelated"
-    if "role" in expected and "associated" not in expected["role"]:
-        # Those releases gave roles that were not earned: any at chance, and unrefuted backgrounds.
-        is_weak = getattr(model, "trust_", 1) < WEAK
-        expected["role"] = ["unrelated" if is_weak else role for role in expected["role"]]
-        found["role"] = ["background" if r == "associated" else r for r in found["role"]]
-    for words in expected.keys() & {"predict", "role"}:
-        assert found[words] == expected.pop(words)
-    for output, values in expected.items():
-        assert_allclose(found[output], values, rtol=1e-4, atol=1e-4, err_msg=output)
+    changed = {output for output, values in expected.items() if not agree(found[output], values)}
+    assert changed == CORRECTED.get(name, set())
+
+
+def own_margins(model, bags):
+    return np.column_stack([model.for_class(c).decision_function(bags) for c in model.pos_label_])
+
+
+def test_an_earlier_svm_of_noise_no_longer_leans_to_the_class_with_no_cause():
+    model, bags, expected = stored("MiFV-noise-3-classes")
+    own = own_margins(model, bags)
+    assert_allclose(np.c_[own, -own.max(axis=1)], expected["decision_function"], **ROUNDING)
+    assert_allclose(softmax(np.c_[own, 0 * own[:, 0]], 1), expected["predict_proba"], **ROUNDING)
+    assert np.mean(expected["predict_proba"], axis=0)[2] > 0.39
+
+    chances = np.c_[expit(2 * own), 1 - expit(2 * own).sum(axis=1)]
+    assert_allclose(model.predict_proba(bags), chances)
+    assert_allclose(model.decision_function(bags)[:, :2], np.log(chances[:, :2] / chances[:, 2:]))
+    assert expected["predict"].count("normal") == 2
+    assert model.predict(bags).tolist() == ["cancer"] * 4
+    noise = np.random.default_rng(1).normal(size=(300, *np.shape(bags)[1:]))
+    assert_allclose(model.predict_proba(noise).mean(axis=0), 1 / 3, atol=0.04)
+
+
+def test_saved_classes_that_all_have_a_cause_share_out_their_own_models_chances():
+    model, bags, expected = stored("StableMIL-3-classes")
+    own = own_margins(model, bags)
+    assert_allclose(softmax(own, axis=1), expected["predict_proba"], **ROUNDING)
+    assert_allclose(model.predict_proba(bags), expit(own) / expit(own).sum(axis=1, keepdims=True))
+
+
+def test_saved_classes_keep_their_own_margins_and_effects_follow_the_joined_ones():
+    model, bags, expected = stored("StableMIL-subtypes")
+    own, hosts, candidates = own_margins(model, bags), bags[::2], np.concatenate(bags)
+    treated = [[np.r_[host, [each]] for host in hosts] for each in candidates]
+    assert_allclose(np.c_[-own.max(axis=1), own], expected["decision_function"], **ROUNDING)
+    assert_allclose(softmax(np.c_[0 * own[:, 0], own], 1), expected["predict_proba"], **ROUNDING)
+    as_it_was = [own_margins(model, each).max(axis=1).mean() for each in treated]
+    assert_allclose(as_it_was, expected["instance_effects"], **ROUNDING)
+
+    chances = model.predict_proba(bags)
+    assert_allclose(model.decision_function(bags)[:, 1:], np.log(chances[:, 1:] / chances[:, :1]))
+    joined = [model.decision_function(each)[:, 1:].max(axis=1).mean() for each in treated]
+    assert_allclose(instance_effects(model, candidates, hosts, "decision"), joined, **ROUNDING)
+
+
+def changed_roles(name):
+    """The model, its table with the role that `was` stored, and the rows where the two differ."""
+    model, bags, expected = stored(name)
+    table = model.explain(bags).assign(was=expected["role"])
+    return model, table, table.query("role != was")
+
+
+def test_a_saved_cause_that_could_be_a_confounder_is_said_to_be():
+    model, table, changed = changed_roles("StableMIL-unresolved")
+    assert "could not be told from a confounder" in model.describe()
+    assert changed.index.equals(table.query("was == 'cause'").index)
+    assert changed.role.tolist() == ["cause or confounder"] * 18
+
+
+def test_a_saved_cause_on_which_the_fold_models_disagree_is_none():
+    _, _, changed = changed_roles("StableMIL-both")
+    assert changed[["was", "role"]].to_dict("index") == {3: {"was": "cause", "role": "unrelated"}}
+    assert changed.stability[3] < 1
+
+
+def test_a_saved_model_at_chance_gives_no_roles():
+    model, table, changed = changed_roles("StableMIL-many")
+    assert model.trust_ < WEAK and set(table.role) == {"unrelated"}
+    assert changed.was.value_counts().to_dict() == {"background": 13, "cause": 5}
 
 
 @pytest.mark.parametrize("name", [name for name in FILES if name.startswith("StableMIL")])
