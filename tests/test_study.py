@@ -1,7 +1,9 @@
 """Every method and protocol keeps the same rules on classes, copies, sites, leaks and test bags."""
 
+import os
 import warnings
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -170,6 +172,27 @@ NO_COPIES = {
 @pytest.mark.parametrize("make", NO_COPIES.values(), ids=NO_COPIES)
 def test_bags_that_merely_share_instances_are_no_copies(make):
     assert pairs(make(np.random.default_rng(0))) == []
+
+
+def tissue(rng, n_bags):
+    """Bags cut to one size, whose cells are mostly of a few common kinds."""
+    kinds = rng.normal(size=(30_000, 6))
+    return kinds[np.minimum(rng.zipf(1.3, size=(n_bags, 1500)), rng.integers(30_000, size=1500))]
+
+
+@pytest.mark.parametrize("n_bags", [20, 150])
+def test_samples_that_overlap_by_luck_make_no_copies(n_bags):
+    x = tissue(rng := np.random.default_rng(0), n_bags)
+    assert pairs(x) == []
+    assert pairs([*x, rng.permutation(x[3])]) == [(3, n_bags)]
+
+
+@pytest.mark.parametrize("n_bags", [10, 40, 122, 153])
+def test_lung_tumours_with_cells_of_the_same_kinds_are_no_copies(real_data, n_bags):
+    x = np.load(Path(os.environ["STABLEMIL_DATA"]) / "outcomes/lung-cells-survival.npz")
+    bags = Bags.from_sizes(x["x"], np.bincount(x["bag"]))[:n_bags]
+    assert pairs(bags) == []
+    assert pairs([*bags, bags[0][::-1]]) == [(0, n_bags)]
 
 
 def test_copies_share_a_fold_and_count_once():

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['SAMPLE_FACTOR', 'SKETCH_SIZE', 'NEIGHBOUR', 'CLOSER', 'MIN_VARIETY', 'MAX_HOLDERS', 'MIN_SHARED', 'VOCABULARY',
-           'UNKNOWN_SITE', 'linked', 'find_copies', 'describe_copies', 'resolve_groups', 'resolve_sites',
-           'site_is_label', 'check_sites_differ_from_labels', 'unmarked', 'among', 'training_bags']
+           'SECOND_FACTOR', 'UNKNOWN_SITE', 'linked', 'find_copies', 'describe_copies', 'resolve_groups',
+           'resolve_sites', 'site_is_label', 'check_sites_differ_from_labels', 'unmarked', 'among', 'training_bags']
 
 # %% ../../nbs/core/18_study.ipynb #d17acba7
 from copy import copy
@@ -25,19 +25,19 @@ from .validation import check_per_bag, warn_user
 from ..data.bags import Array, Bags, check_order, is_plain_text, one_per_bag
 from ..data.files.patients import in_names, respelled, say_shared
 
-# %% ../../nbs/core/18_study.ipynb #8413601a
+# %% ../../nbs/core/18_study.ipynb #c8b17cfe
 SAMPLE_FACTOR = 8
 
 
-def _sample(bags: Bags) -> tuple[Array, Array]:
-    """The sorted rows of the sample, and how many each bag gives."""
+def _sample(bags: Bags, factors: Array) -> Array:
+    """The sorted rows of the sample, given each bag's factor."""
     rng = np.random.default_rng(0)
-    counts = np.minimum(bags.sizes, np.ceil(SAMPLE_FACTOR * np.sqrt(bags.sizes)).astype(int))
+    counts = np.minimum(bags.sizes, np.ceil(factors * np.sqrt(bags.sizes)).astype(int))
     rows = [
         start + (np.arange(size) if count == size else np.sort(rng.choice(size, count, False)))
         for start, size, count in zip(bags.offsets[:-1], bags.sizes, counts, strict=True)
     ]
-    return np.concatenate(rows), counts
+    return np.concatenate(rows)
 
 # %% ../../nbs/core/18_study.ipynb #d380b954
 SKETCH_SIZE = 8
@@ -100,14 +100,14 @@ def _equal_pairs(bags: Bags, held: Any) -> Array:
         is_equal[bag] = _n_values(bags, bag) >= MIN_VARIETY
     return np.array([first[is_equal], second[is_equal]])
 
-# %% ../../nbs/core/18_study.ipynb #920fe5bf
+# %% ../../nbs/core/18_study.ipynb #4361bfe0
 MAX_HOLDERS = 12  # an instance in more bags than this, or in over half of them, is common
 MIN_SHARED = 5  # fewer shared instances may be chance
 VOCABULARY = 0.25  # the share of instances that unrelated bags hold too
 
 
-def _overlapping_pairs(bags: Bags, held: Any) -> Array:
-    """(2, pairs): the bags of which the smaller is mostly in the larger."""
+def _overlapping_pairs(bags: Bags, held: Any) -> tuple[Array, Array]:
+    """Two (2, pairs): where the smaller bag is mostly in the larger, and where that is in doubt."""
     holds, read = held.sign(), held.sum(axis=1) / bags.sizes
     distinct = holds.sum(axis=1)
     rare = holds[:, holds.sum(axis=0) <= np.clip(len(bags) // 2, 2, MAX_HOLDERS)]
@@ -116,26 +116,40 @@ def _overlapping_pairs(bags: Bags, held: Any) -> Array:
 
     # What the two samples would share if half of the smaller bag were in the larger.
     half = np.minimum(distinct[a] * read[b], distinct[b] * read[a]) / 2
-    is_copy = (shared > half - 2 * np.sqrt(half * (1 - read[a] * read[b]))) & (shared >= MIN_SHARED)
+    error = 2 * np.sqrt(half * (1 - read[a] * read[b]))
+    may_be = (shared > half - error) & (shared >= MIN_SHARED)
 
-    sets = linked(len(bags), a[is_copy], b[is_copy])
+    sets = linked(len(bags), a[may_be], b[may_be])
     by_set = (sparse.csr_array((np.ones(len(bags)), (sets, np.arange(len(bags))))) @ holds).sign()
     if np.mean(by_set.sum(axis=0)[holds.indices] > 1) > VOCABULARY:
-        is_copy &= (bags.sizes[a] == bags.sizes[b]) & (read[a] < 1)
-    return np.array([a[is_copy], b[is_copy]])
+        may_be &= (bags.sizes[a] == bags.sizes[b]) & (bags.sizes[a] > SAMPLE_FACTOR**2)
+    both = np.array([a, b])
+    return both[:, may_be & (shared > half)], both[:, may_be & (shared < half + error)]
+
+# %% ../../nbs/core/18_study.ipynb #456b4e4b
+SECOND_FACTOR = 32  # two such samples of one bag have about 1,000 instances in common
 
 
-def find_copies(bags: Bags) -> tuple[Array, Array]:
-    """The positions of the first and of the second bag in each pair of copies."""
-    rows, counts = _sample(bags)
+def _held(bags: Bags, factors: Array) -> Any:
+    """A sparse (bags, distinct instances) table: how often each is in each bag's sample."""
+    rows = _sample(bags, factors)
     if is_plain_text(bags):
         identities = pd.factorize(_sentences(bags, rows))[0]
     else:
         identities = _identities(_sketches(bags, rows))
-    owners = np.repeat(np.arange(len(bags)), counts)
-    held = sparse.csr_array((np.ones(len(rows)), (owners, identities)))
-    pairs = np.hstack([_equal_pairs(bags, held), _overlapping_pairs(bags, held)])
-    first, second = np.unique(pairs, axis=1)
+    owners = bags.offsets.searchsorted(rows, "right") - 1
+    return sparse.csr_array((np.ones(len(rows)), (owners, identities)))
+
+
+def find_copies(bags: Bags) -> tuple[Array, Array]:
+    """The positions of the first and of the second bag in each pair of copies."""
+    factors = np.full(len(bags), SAMPLE_FACTOR)
+    held = _held(bags, factors)
+    overlapping, doubtful = _overlapping_pairs(bags, held)
+    if doubtful.size:
+        factors[doubtful] = SECOND_FACTOR
+        overlapping, _ = _overlapping_pairs(bags, _held(bags, factors))
+    first, second = np.unique(np.hstack([_equal_pairs(bags, held), overlapping]), axis=1)
     return first, second
 
 # %% ../../nbs/core/18_study.ipynb #d6634a62
@@ -148,7 +162,7 @@ def describe_copies(bags: Bags, first: Array, second: Array) -> str:
         "patient, whom none of our folds divides."
     )
 
-# %% ../../nbs/core/18_study.ipynb #c1be6cdc
+# %% ../../nbs/core/18_study.ipynb #96c88c6b
 def _patients(bags: Bags, labels: Array, groups: ArrayLike | None) -> Array | None:
     named = bags.patients if groups is None else check_per_bag(groups, bags, "group")
     if named is None and (found := in_names(bags, pd.factorize(labels)[0])):
@@ -164,7 +178,7 @@ def _patients(bags: Bags, labels: Array, groups: ArrayLike | None) -> Array | No
 
 
 def resolve_groups(bags: Bags, labels: Array, groups: ArrayLike | None = None) -> Array | None:
-    """Each bag's group, from `groups`, `bags.patients` or the names. None if each stands alone."""
+    """Each bag's patient, from `groups`, the bags or their names. None if each stands alone."""
     named = _patients(bags, labels, groups)
     codes = np.full(len(bags), -1) if named is None else pd.factorize(named)[0]
     codes = np.where(codes < 0, codes.max() + np.cumsum(codes < 0), codes)
@@ -229,7 +243,7 @@ def check_sites_differ_from_labels(sites: Array | None, labels: Any) -> None:
         "class from one site."
     )
 
-# %% ../../nbs/core/18_study.ipynb #9d7da5d7
+# %% ../../nbs/core/18_study.ipynb #80b8eb00
 _UNMARK = "To train on them, set bags.is_test = None."
 
 
@@ -246,9 +260,8 @@ def among(values: Any, bags: Bags, rows: Array, what: str) -> Any:
     if values is None:
         return None
     check_order(values, bags.ids.tolist(), what)
-    return one_per_bag(np.ravel(np.asarray(values, dtype=object)), len(bags), f"{what}s")[
-        rows
-    ].tolist()
+    given = np.ravel(np.asarray(values, dtype=object))
+    return one_per_bag(given, len(bags), f"{what}s")[rows].tolist()
 
 
 def training_bags(
@@ -262,8 +275,8 @@ def training_bags(
 ) -> tuple[Bags, Any, Array]:
     """The bags to learn from, their labels, and their positions among those given.
 
-    Their `sites` are the resolved sites, and their `patients` the resolved groups. For another
-    `kind` than classes, what `check_outcome` gives stands in the labels' place.
+    Their `sites` and `patients` are the resolved ones. For another `kind` than classes, what
+    `check_outcome` gives stands in the labels' place.
     """
     rows = unmarked(bags)
     if n_test := len(bags) - len(rows):
