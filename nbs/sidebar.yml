@@ -56,8 +56,7 @@ website:
               - baselines/11_site_aware.ipynb
               - baselines/01_mifv.ipynb
               - baselines/03_miles.ipynb
-              - baselines/04_misvm.ipynb
-              - baselines/05_migraph.ipynb
+              - baselines/04_svms.ipynb
               - baselines/08_weighted.ipynb
           - section: Deep models
             contents:

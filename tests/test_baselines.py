@@ -12,7 +12,7 @@ from sklearn.model_selection import StratifiedKFold, cross_val_score
 from sklearn.svm import SVC
 
 from stablemil import Bags, StableMIL, instance_effects, load
-from stablemil.baselines import MICS, MIKI, MILES, MiFV, MiGraph, MILESPlus, MiSVM, migraph, misvm
+from stablemil.baselines import MICS, MIKI, MILES, MiFV, MiGraph, MILESPlus, MiSVM, svms
 from stablemil.baselines.weighted import Distances, _kliep_alpha, effective_size, kliep, ulsif
 from stablemil.core import kernels, streaming
 from stablemil.data import load_classic
@@ -42,7 +42,7 @@ def test_defaults_reach_their_accuracy_on_raw_features(real_data, kind, name, ta
 @pytest.mark.parametrize("variant", ["mi", "MI"])
 def test_misvm_is_the_same_when_the_kernel_is_too_large_to_hold(task, monkeypatch, variant):
     held = MiSVM(variant=variant).fit(task.train.bags, task.train.y)
-    monkeypatch.setattr(misvm, "MAX_HELD_INSTANCES", 10)
+    monkeypatch.setattr(svms, "MAX_HELD_INSTANCES", 10)
     cached = MiSVM(variant=variant).fit(task.train.bags, task.train.y)
     assert_allclose(*(m.decision_function(task.test.bags) for m in (held, cached)), atol=0.05)
     assert held.score(task.test.bags, task.test.y) > 0.9
@@ -237,15 +237,15 @@ def test_misvm_finds_again_the_causes_that_thinning_dropped():
 def test_migraph_estimates_a_large_bag_closely_and_treats_it_exactly(task, monkeypatch):
     model, bag = MiGraph().fit(task.train.bags, task.train.y), task.test.bags.matrix
     exact = model.decision_function([bag])
-    monkeypatch.setattr(migraph, "MAX_EXACT", 100)
-    monkeypatch.setattr(migraph, "N_SAMPLED", 80)
+    monkeypatch.setattr(svms, "MAX_EXACT", 100)
+    monkeypatch.setattr(svms, "N_SAMPLED", 80)
     assert 0 < abs(model.decision_function([bag]) - exact) < 0.3
     built = model.decision_function([np.vstack([bag, x]) for x in bag[:2]])
     assert_allclose(model.treatment([bag])(bag[:2])[:, 0], built)
 
 
 def test_misvm_takes_sparse_instances_when_the_kernel_is_too_large_to_hold(task, monkeypatch):
-    monkeypatch.setattr(misvm, "MAX_HELD_INSTANCES", 10)
+    monkeypatch.setattr(svms, "MAX_HELD_INSTANCES", 10)
     both = task.train.bags, Bags(map(sparse.csr_array, task.train.bags))
     models = [MiSVM(max_instances=1000).fit(bags, task.train.y) for bags in both]
     assert_allclose(*(model.decision_function(task.test.bags) for model in models), atol=0.05)

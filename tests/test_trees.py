@@ -24,7 +24,7 @@ def trees():
 @pytest.mark.parametrize("leaves", [None, 12])  # a limit makes scikit-learn grow best first
 @pytest.mark.parametrize("kind", [ExtraTreesClassifier, RandomForestRegressor])
 def test_equals_scikit_learn_even_on_the_thresholds(kind, leaves, monkeypatch):
-    monkeypatch.setattr(module, "BLOCK_PATHS", 2**9)
+    monkeypatch.setattr(module, "BLOCK_ROWS", 37)
     classifies = kind is ExtraTreesClassifier
     forest = kind(11, max_leaf_nodes=leaves, random_state=0).fit(X, Y > 0 if classifies else Y)
     cuts = np.concatenate([tree.tree_.threshold for tree in forest])

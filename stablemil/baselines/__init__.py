@@ -9,9 +9,7 @@ __all__ = ['MICS', 'MIKI', 'MILES', 'MILESPlus', 'MeanLogistic', 'MiFV', 'MiGrap
 
 # %% ../../nbs/baselines/index.ipynb #ea8ba44c
 from .mifv import MiFV as MiFV
-from .migraph import MiGraph as MiGraph
 from .miles import MILES as MILES
-from .misvm import MiSVM as MiSVM
 from .simple import MeanLogistic as MeanLogistic
 from .simple import MeanRegressor as MeanRegressor
 from .simple import MeanSurvival as MeanSurvival
@@ -24,6 +22,8 @@ from .site_aware import PooledRidgeRegressor as PooledRidgeRegressor
 from .site_aware import PooledRidgeSurvival as PooledRidgeSurvival
 from .site_aware import SiteAttention as SiteAttention
 from .site_aware import SiteRidge as SiteRidge
+from .svms import MiGraph as MiGraph
+from .svms import MiSVM as MiSVM
 from .weighted import MICS as MICS
 from .weighted import MIKI as MIKI
 from .weighted import MILESPlus as MILESPlus

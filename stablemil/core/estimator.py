@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['STANDARD_SPREAD', 'BagEstimator', 'BagClassifier', 'BagRegressor', 'BagSurvival']
 
-# %% ../../nbs/core/03_estimator.ipynb #11328b77
+# %% ../../nbs/core/03_estimator.ipynb #b45a89e8
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -42,11 +42,10 @@ from .ranges import fingerprints, name_marks, usual_range, usual_traits
 from .saving import save
 from stablemil.core.several_classes import (
     Treatment,
+    about_class,
     against_causeless,
-    fit_against_rest,
     fit_join,
     held_out_splits,
-    highest_margins,
     highest_scores,
     probed_classes,
 )
@@ -74,7 +73,7 @@ def _for_rows(more: dict[str, Any], rows: Array) -> dict[str, Any]:
         return more
     return more | {"instance_labels": [more["instance_labels"][row] for row in rows]}
 
-# %% ../../nbs/core/03_estimator.ipynb #7b683950
+# %% ../../nbs/core/03_estimator.ipynb #282e786e
 class BagEstimator(BaseEstimator, ABC):
     """A scikit-learn estimator whose samples are bags.
 
@@ -121,18 +120,11 @@ class BagEstimator(BaseEstimator, ABC):
         - `groups`: each bag's patient, which no inner split divides; by default `bags.patients`.
         - `covariates`: a table with a row per bag; by default `bags.covariates`.
         """
-        return self._fit_classes(bags, y, sites, groups, covariates)
+        return self._fit_classes(bags, y, sites=sites, groups=groups, covariates=covariates)
 
-    def _fit_classes(
-        self,
-        bags: BagsLike,
-        y: Any,
-        sites: Any = None,
-        groups: Any = None,
-        covariates: Any = None,
-        **more: Any,
-    ) -> Self:
-        """Every `fit`. The hooks get `more` by name, and find the rest on their bags."""
+    def _fit_classes(self, bags: BagsLike, y: Any, **more: Any) -> Self:
+        """Every `fit`. The hooks find its usual keywords on their bags, and get others by name."""
+        sites, groups, covariates = (more.pop(n, None) for n in ("sites", "groups", "covariates"))
         given, kind, least = check_bags(bags), outcome_kind(self, y), self._min_bags_per_class
         check_has_features(given)
         check_seed(getattr(self, "random_state", None))
@@ -281,7 +273,7 @@ class BagEstimator(BaseEstimator, ABC):
         tags.input_tags.sparse = True
         return tags
 
-# %% ../../nbs/core/03_estimator.ipynb #d1061885
+# %% ../../nbs/core/03_estimator.ipynb #ac1ef908
 class BagClassifier(ClassifierMixin, BagEstimator):
     """A scikit-learn classifier over bags.
 
@@ -289,7 +281,7 @@ class BagClassifier(ClassifierMixin, BagEstimator):
     bags hold none. With more than two classes, `pos_label_` is an array, `neg_label_` may be None,
     and `for_class` gives the model of one class. `cautions_` lists the reasons that `fit` found to
     distrust the model. `decision_threshold_` is None, unless `fit_for_sensitivity` or `recalibrate`
-    has set the probability from which `predict` calls a bag positive. `recipe_` is how the
+    has set the probability from which `predict` gives the positive class. `recipe_` is how the
     training bags' features were made, if they say so. `left_out_` has the position and the name of
     each feature that leaked the label, and that the model therefore does not see.
     """
@@ -326,23 +318,26 @@ class BagClassifier(ClassifierMixin, BagEstimator):
             self.pos_label_ = causal[0]
             return self._fit(bags, labels == self.pos_label_, **more)
 
-        def fit_each(model: Self, bags: Bags, labels: Array, more: dict[str, Any]) -> list[Any]:
-            def fit(single: Self, mask: Array) -> None:
-                single.__dict__.update(recorded)
-                single._fit_causes(bags, mask, [True], more)
-
-            return [fit_against_rest(model, name, labels == name, fit) for name in causal]
+        def against_rest(name: Any, bags: Bags, labels: Array, more: dict[str, Any]) -> Self:
+            single: Self = clone(self)
+            vars(single).update(recorded, pos_label=None)
+            single._fit_causes(bags, labels == name, [True], more)
+            return single
 
         self.pos_label_ = self.classes_[[name in causal for name in names]]
-        self.estimators_: list[Self] = fit_each(self, bags, labels, more)
+        self.estimators_: list[Self] = []
+        for name in causal:
+            with about_class(name, self._caution):
+                self.estimators_.append(against_rest(name, bags, labels, more))
         if self.neg_label_ is None or self._gives_log_odds or self._balances_classes:
             return
         if splits := held_out_splits(bags, labels, self._min_bags_per_class):
             held_out = np.empty((len(bags), len(causal)))
             with warnings.catch_warnings(action="ignore"):  # the whole fit has had its say
                 for train, test in splits:
-                    fits = fit_each(clone(self), bags[train], labels[train], _for_rows(more, train))
-                    held_out[test] = np.column_stack([each._margins(bags[test]) for each in fits])
+                    fold = bags[train], labels[train], _for_rows(more, train)
+                    for column, name in enumerate(causal):
+                        held_out[test, column] = against_rest(name, *fold)._margins(bags[test])
             self.calibration_ = fit_join(held_out, labels[:, None] == self.pos_label_)
 
     def for_class(self, label: Any) -> Self:
@@ -369,7 +364,12 @@ class BagClassifier(ClassifierMixin, BagEstimator):
 
     def _highest_margins(self, bags: BagsLike) -> Treatment:
         parts = self._ask_each(bags, lambda single, b: single._treatment(b))
-        return highest_margins(parts, self._joined)
+
+        @own_precision()
+        def treat(candidates: Array) -> Array:
+            return self._joined(np.stack([part(candidates) for part in parts], -1)).max(axis=-1)
+
+        return treat
 
     def _joined(self, margins: Array) -> Array:
         """(..., causes) margins against the rest, to margins against the class with no cause."""
@@ -425,7 +425,7 @@ class BagClassifier(ClassifierMixin, BagEstimator):
         sample_weight: ArrayLike | None = None,
         covariates: Any = None,
     ) -> float:
-        """The share of bags that are called as labelled. A label of no known class is an error."""
+        """The share of bags that are predicted as labelled. An unknown label is an error."""
         check_is_fitted(self)
         bags = check_bags(bags, self)
         labels = check_per_bag(y, bags, "label")

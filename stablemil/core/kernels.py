@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['BLOCK_NUMBERS', 'Points', 'Segments', 'bag_maxima', 'top_rows', 'resolve_device', 'as_tensor', 'own_precision',
            'blocks', 'by_columns', 'SparseRows', 'filled', 'squared_distances', 'gaussian_kernel', 'kernel_product',
-           'bag_distances', 'pair_margins', 'typical_squared_distance', 'total_variance', 'local_scales']
+           'typical_squared_distance', 'total_variance', 'local_scales']
 
-# %% ../../nbs/core/07_kernels.ipynb #10f680d8
+# %% ../../nbs/core/07_kernels.ipynb #bdeacaa4
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import cycle
@@ -193,36 +193,6 @@ def kernel_product(x: Points, centres: Points, gamma: float, weights: Tensor) ->
     for rows in blocks(len(x), len(centres), x.device):
         result[rows] = gaussian_kernel(x[rows], centres, gamma) @ weights
     return result
-
-# %% ../../nbs/core/07_kernels.ipynb #7c678e6a
-def bag_distances(
-    x: Points, bags: Segments, centres: Points, units: Tensor | None = None
-) -> Tensor:
-    """(bags, k): the squared distance from each centre to each bag's nearest instance.
-
-    With `units`, the squared distances of each instance are first divided by its own unit.
-    """
-    nearest = filled(x, (len(bags), len(centres)), torch.inf)
-    for rows in blocks(len(x), len(centres), x.device):
-        table = squared_distances(x[rows], centres)
-        if units is not None:
-            table /= units[rows, None]
-        nearest.scatter_reduce_(0, bags.owners[rows, None].expand_as(table), table, "amin")
-    return nearest
-
-# %% ../../nbs/core/07_kernels.ipynb #bc7a31f4
-def pair_margins(margin: Callable[[Tensor, Tensor], Tensor], left: Tensor, right: Tensor) -> Tensor:
-    """(n, k), (m, k) to (n, m). `margin` must broadcast, and reduce the last axis."""
-    left32 = left.float()[:, None]
-    right32 = right.float()
-    margins = left.new_empty(len(left), len(right))
-    for rows in blocks(len(left), right.numel(), left.device):
-        margins[rows] = margin(left32[rows], right32)
-    doubtful = (~(margins.abs() > 1e-3)).nonzero()
-    for rows in blocks(len(doubtful), right.shape[1], left.device):
-        i, j = doubtful[rows].T
-        margins[i, j] = margin(left[i], right[j])
-    return margins
 
 # %% ../../nbs/core/07_kernels.ipynb #24625ce4
 def typical_squared_distance(x: Points) -> float:

@@ -7,7 +7,7 @@ __all__ = ['LEAST_VARIANCE', 'NEWTON_STEPS', 'LEAST_GAIN', 'LOWEST_LOG_RISK', 'K
            'grade_logs', 'Survival', 'survival_curves', 'bounded', 'fit_ridge', 'pair_counts', 'concordance',
            'is_survival', 'grades_of', 'outcome_kind', 'take', 'check_outcome', 'sides', 'facets']
 
-# %% ../../nbs/core/04_outcomes.ipynb #238792ac
+# %% ../../nbs/core/04_outcomes.ipynb #257ee802
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, Protocol, Self
@@ -19,7 +19,7 @@ from scipy.optimize import minimize
 from scipy.special import log_expit, log_softmax, logit
 from sklearn.base import is_regressor
 
-from .validation import check_classes, check_per_bag
+from .validation import check_choice
 from ..data.bags import Array, Bags, check_order
 
 # %% ../../nbs/core/04_outcomes.ipynb #1db80f9a
@@ -52,7 +52,7 @@ class Classes:
     def surprise(self) -> Array:
         return self.members - self.members.mean(axis=0)
 
-# %% ../../nbs/core/04_outcomes.ipynb #e27c9c3f
+# %% ../../nbs/core/04_outcomes.ipynb #6828fc90
 LEAST_VARIANCE = 1e-12  # or a perfect fit would have no finite loss
 
 
@@ -70,9 +70,8 @@ class Numbers:
         errors = self.values[:, None] - eta
         square = np.mean(errors**2)
         variance = self.variance or square + LEAST_VARIANCE
-        return len(errors) / 2 * (
-            square / variance + np.log(2 * np.pi * variance)
-        ), errors / variance
+        each = (square / variance + np.log(2 * np.pi * variance)) / 2
+        return len(errors) * each, errors / variance
 
     def surprise(self) -> Array:
         return self.loss(np.full((len(self.values), 1), self.values.mean()))[1]
@@ -335,7 +334,7 @@ def _plain(value: Any) -> Any:
     """A date or a duration is no number, as it would be one of nanoseconds."""
     return None if isinstance(value, pd.Timestamp | pd.Timedelta) else value
 
-# %% ../../nbs/core/04_outcomes.ipynb #f573458f
+# %% ../../nbs/core/04_outcomes.ipynb #19104315
 def _time_and_event(y: Any) -> pd.DataFrame:
     if not is_survival(y):
         raise ValueError(
@@ -369,15 +368,12 @@ def _survival(table: pd.DataFrame, ids: Array, least: int) -> Survival:
     if event.sum() < least:
         found = f"only {event.sum():.0f}" if event.any() else "no"
         raise ValueError(f"These {len(ids)} bags have {found} events. A fit needs {least} or more.")
-    if (
-        least
-        and not (time > (first := time[event == 1].min())).any()
-        and event[time == first].all()
-    ):
+    first = time[event == 1].min(initial=np.inf)
+    if least and not (time > first).any() and event[time == first].all():
         raise ValueError(f"No bag outlasts the events at time {first:g}, so none can be ranked.")
     return Survival(time, event == 1)
 
-# %% ../../nbs/core/04_outcomes.ipynb #69ab49c4
+# %% ../../nbs/core/04_outcomes.ipynb #63912aea
 def _grades(grades: pd.Categorical, ids: Array, least: int) -> Grades:
     _refuse(grades.codes < 0, grades, ids, "no grade. Is its label among the categories?")
     counts = pd.Series(grades).value_counts().loc[lambda count: count > 0]
@@ -403,16 +399,12 @@ def _measured(column: "pd.Series[Any]", ids: Array, least: int) -> Numbers:
 
 
 def check_outcome(kind: Kind, y: Any, bags: Bags, least: int = 1, rows: Any = slice(None)) -> Any:
-    """`y` as the `Outcome` of this kind. The reference class is the first in sorted order.
+    """`y` as the `Outcome` of this kind. Classes stay labels, which `check_per_bag` checks.
 
-    - `least`: how many bags of each class or grade, or events, a fit needs. 0 for a score.
+    - `least`: how many bags beside the commonest grade, or events, a fit needs. 0 for a score.
     - `rows`: the bags to keep. The others need no outcome.
     """
-    if kind == "classes":
-        given = take(y, rows) if len(bags.ids[rows]) < len(bags) else y
-        labels = check_per_bag(given, bags if given is y else bags[rows], "label")
-        classes = check_classes(labels, least) if least else np.unique(labels)
-        return Classes(labels[:, None] == classes[1:])
+    check_choice("kind", kind, ("grades", "numbers", "survival"))
     table = _time_and_event(y) if kind == "survival" else pd.DataFrame(y if np.ndim(y) else None)
     if table.shape != (len(bags), 1 + (kind == "survival")):
         found = "none" if y is None else f"an array of shape {np.shape(y)}"

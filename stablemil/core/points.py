@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Scale', 'survey', 'squares', 'fit_scaling', 'sparse_origin', 'scale_sparse', 'Space', 'stored', 'kernel_expansion',
-           'joined', 'by_bag', 'within_limit']
+           'joined', 'within_limit']
 
 # %% ../../nbs/core/10_points.ipynb #0bc6e5ac
 from collections.abc import Callable, Iterator
@@ -168,7 +168,7 @@ class Space:
         rows = np.arange(0, bags.n_instances, -(-bags.n_instances // 1000))
         return 1 / (width * typical_squared_distance(self.gather(bags, rows)))
 
-# %% ../../nbs/core/10_points.ipynb #24eecd46
+# %% ../../nbs/core/10_points.ipynb #1cc8855e
 def stored(x: Points) -> Any:
     """Points as a NumPy or CSR array, to keep in a fitted model."""
     return x.table if isinstance(x, SparseRows) else x.cpu().numpy()
@@ -187,11 +187,6 @@ def joined(first: Points, second: Points) -> Points:
     if isinstance(first, SparseRows) or isinstance(second, SparseRows):
         return SparseRows(sparse.vstack([stored(first), stored(second)], "csr"), first.device)
     return torch.cat([first, second])
-
-
-def by_bag(x: Points, sizes: Array) -> Iterator[Points]:
-    """The points of each bag in turn."""
-    return (x[stop - size : stop] for size, stop in zip(sizes, np.cumsum(sizes), strict=True))
 
 # %% ../../nbs/core/10_points.ipynb #967d127d
 def within_limit(bags: Bags, max_instances: int | None) -> Bags:

@@ -7,7 +7,7 @@ __all__ = ['PROBE_ROWS', 'TIMES_BEYOND', 'LEAST_DISTANCES', 'usual_range', 'bag_
            'unfamiliar', 'feature_name', 'describe_unfamiliar', 'fingerprints', 'name_marks', 'seen_before',
            'sums_and_extremes', 'bag_means', 'common_columns']
 
-# %% ../../nbs/core/16_ranges.ipynb #5f955f9e
+# %% ../../nbs/core/16_ranges.ipynb #b5fb0f77
 from collections.abc import Iterator
 from hashlib import blake2b
 from typing import Any
@@ -20,16 +20,17 @@ from .parallel import map_bags
 from .streaming import PIECE_NUMBERS, dense, dense_pieces, for_sklearn, gather
 from ..data.bags import Array, Bags
 from ..data.files.patients import spelling
+from ..data.files.request import some
 
-# %% ../../nbs/core/16_ranges.ipynb #2aea2d4f
+# %% ../../nbs/core/16_ranges.ipynb #132ef3aa
 PROBE_ROWS = 9
 
 
-def _probes(bags: Bags) -> Iterator[Any]:
+def _probes(bags: Bags, to_be_dense: bool = False) -> Iterator[Any]:
     """Tables with the probes of consecutive bags. A small bag repeats some instances."""
     places = (np.arange(PROBE_ROWS) + 0.5) / PROBE_ROWS
     rows = bags.offsets[:-1, None] + (bags.sizes[:, None] * places).astype(int)
-    step = len(bags) if bags.is_sparse else max(1, 2**19 // bags.n_features)
+    step = len(bags) if bags.is_sparse and not to_be_dense else max(1, 2**19 // bags.n_features)
     for start in range(0, len(bags), step):
         yield gather(bags, rows[start : start + step].ravel()).astype(np.float64)
 
@@ -42,7 +43,7 @@ def usual_range(bags: Bags) -> Array | None:
     x = gather(bags, np.random.default_rng(0).choice(bags.n_instances, count, replace=False))
     return np.stack([x.min(axis=0), x.max(axis=0)])
 
-# %% ../../nbs/core/16_ranges.ipynb #7f731ba6
+# %% ../../nbs/core/16_ranges.ipynb #37e186bb
 def _offsets(probes: Any, usual: Array) -> tuple[Array, Array]:
     """The probes in ranges, (bags, rows, features), and each median's distance from the middle."""
     low, high = usual.astype(float)
@@ -62,11 +63,7 @@ def _traits(probes: Any, usual: Array | None) -> Array:
 
 def bag_traits(bags: Bags, usual: Array | None) -> Array:
     """(bags, 3): the magnitude, and the average and worst distance."""
-    if usual is None or not bags.is_sparse:
-        return np.concatenate([_traits(probes, usual) for probes in _probes(bags)])
-    step = max(1, 2**19 // bags.n_features)  # these probes become dense
-    starts = range(0, len(bags), step)
-    return np.concatenate([_traits(next(_probes(bags[i : i + step])), usual) for i in starts])
+    return np.concatenate([_traits(probes, usual) for probes in _probes(bags, usual is not None)])
 
 # %% ../../nbs/core/16_ranges.ipynb #53b2f55f
 TIMES_BEYOND = 4
@@ -97,7 +94,7 @@ def unfamiliar(bags: Bags, model: Any) -> Array:
     has_median = bags.sizes >= 3  # in a smaller bag, one odd value may be a cause
     return is_high[:, :2].any(axis=1) | (has_median & (is_high | is_low).any(axis=1))
 
-# %% ../../nbs/core/16_ranges.ipynb #3eb24790
+# %% ../../nbs/core/16_ranges.ipynb #a500891d
 def feature_name(bags: Bags, column: int) -> str:
     """How messages refer to a feature."""
     return repr(bags.feature_names[column] if bags.feature_names else int(column))
@@ -106,7 +103,6 @@ def feature_name(bags: Bags, column: int) -> str:
 def describe_unfamiliar(bags: Bags, is_odd: Array, usual: Array | None) -> str:
     """A few sentences that name the unfamiliar bags, and say what is odd in the first."""
     names = bags.ids[is_odd].tolist()
-    listed = ", ".join(map(repr, names[:5])) + (" and more" if len(names) > 5 else "")
     detail = "The values of the first are of another magnitude"
     if usual is not None:
         probe = next(_probes(bags[np.flatnonzero(is_odd)[:1]]))
@@ -120,8 +116,9 @@ def describe_unfamiliar(bags: Bags, is_odd: Array, usual: Array | None) -> str:
                 f"{low:.4g} and {high:.4g} in training"
             )
     return (
-        f"Unlike any training bag: {len(names):,} of these {len(bags):,} ({listed}). {detail}. "
-        "Check the units and the encoder, as the model's answers for them may mean nothing."
+        f"Unlike any training bag: {len(names):,} of these {len(bags):,} ({some(names)}). "
+        f"{detail}. Check the units and the encoder, as the model's answers for them may mean "
+        "nothing."
     )
 
 # %% ../../nbs/core/16_ranges.ipynb #3302b0c2

@@ -4,13 +4,14 @@
 
 # %% auto #0
 __all__ = ['LEAST_LEFT', 'HELD_OUT_FOLDS', 'SLOPE_SCALE', 'LEAST_SLOPE', 'Treatment', 'ASSOCIATED_FROM', 'presence_and_absence',
-           'find_causeless', 'probed_classes', 'fit_against_rest', 'against_causeless', 'patient_codes',
-           'held_out_splits', 'fit_join', 'highest_scores', 'highest_margins', 'best_rows', 'side_by_side',
-           'whereabouts', 'effective_patients', 'effect_interval']
+           'find_causeless', 'probed_classes', 'about_class', 'against_causeless', 'patient_codes', 'held_out_splits',
+           'fit_join', 'highest_scores', 'best_rows', 'side_by_side', 'whereabouts', 'effective_patients',
+           'effect_interval']
 
-# %% ../../nbs/core/05_several_classes.ipynb #5f76ebfb
+# %% ../../nbs/core/05_several_classes.ipynb #fb920b98
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -19,12 +20,12 @@ import pandas as pd
 from scipy import sparse
 from scipy.optimize import minimize
 from scipy.special import expit, log_expit, log_softmax
-from scipy.stats import beta, rankdata
-from sklearn.base import clone
+from scipy.stats import rankdata
 from sklearn.decomposition import PCA
 from sklearn.model_selection import StratifiedGroupKFold
+from statsmodels.stats.proportion import proportion_confint
 
-from .kernels import own_precision
+from .outcomes import concordance
 from .streaming import dense, ranges, thinned
 from stablemil.core.validation import (
     CautionWarning,
@@ -78,11 +79,7 @@ def _by_direction(bags: Bags, own: Array, folds: Array) -> Array:
         scores[~train] = along[tops[~train]] / (along[(train & ~own)[owners]].std() + 1e-12)
     return scores
 
-# %% ../../nbs/core/05_several_classes.ipynb #69875119
-def _auc(scores: Array, own: Array) -> float:
-    return float((rankdata(scores)[own].mean() - (own.sum() + 1) / 2) / (~own).sum())
-
-
+# %% ../../nbs/core/05_several_classes.ipynb #434af9b5
 def presence_and_absence(bags: Bags, codes: Array) -> tuple[Array, Array]:
     """Two held-out AUCs for each class. `codes` numbers the classes from 0."""
     few, codes = _sample(bags, codes)
@@ -91,9 +88,9 @@ def presence_and_absence(bags: Bags, codes: Array) -> tuple[Array, Array]:
     ranks = []
     for own in classes:
         probes = [probe(few, own, folds) for probe in (_by_prototypes, _by_direction)]
-        ranks.append(rankdata(max(probes, key=partial(_auc, own=own))))
-    presence = [_auc(ranks[code], own) for code, own in enumerate(classes)]
-    absence = [_auc(-np.delete(ranks, code, 0).max(0), own) for code, own in enumerate(classes)]
+        ranks.append(rankdata(max(probes, key=partial(concordance, own))))
+    presence = [concordance(own, ranks[code]) for code, own in enumerate(classes)]
+    absence = [concordance(own, -np.delete(ranks, k, 0).max(0)) for k, own in enumerate(classes)]
     return np.array(presence), np.array(absence)
 
 # %% ../../nbs/core/05_several_classes.ipynb #6b6a9bc1
@@ -122,24 +119,22 @@ def probed_classes(bags: Bags, labels: Array) -> list[Any]:
     warn_user(f"Assuming that {assumed}. {advice} this.", PositiveClassWarning)
     return causal
 
-# %% ../../nbs/core/05_several_classes.ipynb #3d462a4d
-def fit_against_rest(model: Any, name: Any, mask: Array, fit: Callable[[Any, Array], Any]) -> Any:
-    """A clone of `model`, after `fit(clone, mask)`. The mask marks the bags of the class `name`."""
-    single = clone(model)
-    single.pos_label = None
+# %% ../../nbs/core/05_several_classes.ipynb #61b0c458
+@contextmanager
+def about_class(name: Any, caution: Callable[[str, type[CautionWarning]], None]) -> Iterator[None]:
+    """Name the class in what its fit says. A weak signal goes to `caution`."""
     try:
         with warnings.catch_warnings(record=True, action="always") as caught:
-            fit(single, mask)
+            yield
     except ValueError as error:
         error.add_note(f"While fitting {name!r} against the rest.")
         raise
     for each in caught:
         text = f"For {name!r} against the rest: {each.message}"
         if each.category is WeakSignalWarning:
-            model._caution(text, WeakSignalWarning)
+            caution(text, WeakSignalWarning)
         elif not issubclass(each.category, CautionWarning):  # those were said of the real labels
             warn_user(text, each.category)
-    return single
 
 # %% ../../nbs/core/05_several_classes.ipynb #c886e896
 LEAST_LEFT = 0.1  # small enough that, on noise, twenty equal classes still get equal chances
@@ -174,7 +169,7 @@ def held_out_splits(bags: Bags, labels: Array, least: int) -> list[tuple[Array, 
     counts = [np.bincount(codes[train], minlength=codes.max() + 1) for train, _ in splits]
     return splits if np.min(counts) >= least and all(len(test) for _, test in splits) else []
 
-# %% ../../nbs/core/05_several_classes.ipynb #1c3a953f
+# %% ../../nbs/core/05_several_classes.ipynb #e0493534
 SLOPE_SCALE = 5.0  # of a normal prior, which holds back the slope of a margin that hardly varies
 LEAST_SLOPE = 1e-3  # at zero, all bags would tie
 
@@ -197,25 +192,16 @@ def fit_join(held_out: Array, members: Array) -> tuple[Array, Array]:
         return pull @ slopes / 2 - (targets * logs).sum(), gradient
 
     bounds = [(LEAST_SLOPE, None)] * k + [(None, None)] * k
-    slopes, levels = minimize(loss, np.repeat([1.0, 0.0], k), jac=True, bounds=bounds).x.reshape(
-        2, k
-    )
+    best = minimize(loss, np.repeat([1.0, 0.0], k), jac=True, bounds=bounds)
+    slopes, levels = best.x.reshape(2, k)
     return slopes, levels - slopes * centre
 
-# %% ../../nbs/core/05_several_classes.ipynb #0919f399
+# %% ../../nbs/core/05_several_classes.ipynb #c4e463e5
 Treatment = Callable[[Array], Array]  # from candidates to the margins of bags with each added
 
 
 def highest_scores(parts: list[list[Array]]) -> list[Array]:
     return [np.max(scores, axis=0) for scores in zip(*parts, strict=True)]
-
-
-def highest_margins(parts: list[Treatment], join: Callable[[Array], Array]) -> Treatment:
-    @own_precision()
-    def treat(candidates: Array) -> Array:
-        return join(np.stack([part(candidates) for part in parts], axis=-1)).max(axis=-1)
-
-    return treat
 
 
 def best_rows(parts: list[pd.DataFrame], classes: Array) -> pd.DataFrame:
@@ -233,7 +219,7 @@ def side_by_side(parts: list[Any]) -> Any:
         return parts[0].with_instances(np.hstack([part.matrix for part in parts]))
     return np.hstack(parts)
 
-# %% ../../nbs/core/05_several_classes.ipynb #4f0dd6e3
+# %% ../../nbs/core/05_several_classes.ipynb #5daa66a1
 ASSOCIATED_FROM = 1 / 3  # an association at which one class holds twice as many as the other
 _OWN_COLUMNS = {"bag", "position", "instance", "x", "y", "class", "score", "role", "copies"}
 _OWN_COLUMNS |= {"effect", "effect_low", "effect_high", "untreated_rate", "association"}
@@ -268,12 +254,11 @@ def effective_patients(bags: Bags, among: Array | slice = slice(None)) -> float:
 
 
 def effect_interval(
-    calls: Array, n_bags: int, confidence: float, n_patients: float | None = None
+    counts: Array, n_bags: int, confidence: float, n_patients: float | None = None
 ) -> tuple[Array, Array]:
-    """The Clopper-Pearson interval for each count of `calls`, from `n_bags` of `n_patients`."""
+    """The Clopper-Pearson interval for each of these `counts` out of `n_bags` of `n_patients`."""
     if not 0 < confidence < 1:
         raise ValueError(f"confidence must be between 0 and 1, not {confidence!r}.")
     n = n_patients or n_bags
-    k = np.arange(1, n_bags + 1) * n / n_bags
-    low = np.r_[0, beta.ppf((1 - confidence) / 2, k, n - k + 1)]
-    return low[calls], 1 - low[n_bags - calls]
+    low, high = proportion_confint(np.linspace(0, n, n_bags + 1), n, 1 - confidence, "beta")
+    return low[counts], high[counts]

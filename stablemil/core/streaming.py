@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['PIECE_NUMBERS', 'dense_pieces', 'pieces', 'dense', 'for_sklearn', 'check_memory', 'gather', 'bag_runs', 'even_rows',
-           'thinned', 'extremes', 'ranges']
+           'thinned', 'ranges']
 
 # %% ../../nbs/core/01_streaming.ipynb #0ddfc6b3
 import os
@@ -18,21 +18,21 @@ from scipy import sparse
 
 from ..data.bags import Array, Bags
 
-# %% ../../nbs/core/01_streaming.ipynb #0480e2a2
+# %% ../../nbs/core/01_streaming.ipynb #eb1eba24
 PIECE_NUMBERS = 2**23
 
 
-def dense_pieces(bags: Bags, numbers: int = PIECE_NUMBERS) -> Iterator[tuple[slice, Array]]:
+def dense_pieces(bags: Bags, numbers: int | None = None) -> Iterator[tuple[slice, Array]]:
     """As `pieces`, but dense even if the bags are sparse."""
-    return ((rows, x.reshape(len(x), -1)) for rows, x in bags.chunks(numbers))
+    return ((rows, x.reshape(len(x), -1)) for rows, x in bags.chunks(numbers or PIECE_NUMBERS))
 
 
-def pieces(bags: Bags, numbers: int = PIECE_NUMBERS) -> Iterator[tuple[slice, Any]]:
+def pieces(bags: Bags, numbers: int | None = None) -> Iterator[tuple[slice, Any]]:
     """All instances in order, as (rows, table) of so many `numbers`. A piece may cut a bag."""
     if not bags.is_sparse:
         yield from dense_pieces(bags, numbers)
         return
-    step = max(1, numbers // (1 + bags.matrix.nnz // bags.n_instances))
+    step = max(1, (numbers or PIECE_NUMBERS) // (1 + bags.matrix.nnz // bags.n_instances))
     for start in range(0, bags.n_instances, step):
         rows = slice(start, min(start + step, bags.n_instances))
         yield rows, bags.matrix[rows]
@@ -110,20 +110,10 @@ def thinned(bags: Bags, max_instances: int) -> Bags:
     table = bags.matrix if is_whole else gather(bags, rows)
     return Bags.from_sizes(table, kept, bags.ids, feature_names=bags.feature_names)
 
-# %% ../../nbs/core/01_streaming.ipynb #2acdcbea
-def extremes(table: Any, groups: Array, lows: Array, highs: Array) -> None:
-    """Widen `lows[g]` and `highs[g]` to cover the rows of `table` whose group is g."""
-    for group in np.unique(groups):
-        part = table[groups == group]
-        lows[group] = np.minimum(lows[group], dense(part.min(axis=0)).ravel())
-        highs[group] = np.maximum(highs[group], dense(part.max(axis=0)).ravel())
-
-
-def ranges(bags: Bags, groups: Array) -> tuple[Array, Array]:
-    """The lowest and highest values, (groups, features), given each bag's group from 0 up."""
-    lows = np.full((groups.max() + 1, bags.n_features), np.inf)
-    highs = -lows
-    owners = bags.owners
-    for rows, table in pieces(bags):
-        extremes(table, groups[owners[rows]], lows, highs)
+# %% ../../nbs/core/01_streaming.ipynb #d2e67c5e
+def ranges(bags: Bags, codes: Array) -> tuple[Array, Array]:
+    """The lowest and highest values, (classes, features), given each bag's class from 0 up."""
+    tables = (bags.matrix[codes[bags.owners] == code] for code in range(codes.max() + 1))
+    edges = [[dense(x.min(axis=0)).ravel(), dense(x.max(axis=0)).ravel()] for x in tables]
+    lows, highs = np.array(edges, float).swapaxes(0, 1)
     return lows, highs

@@ -8,7 +8,7 @@ __all__ = ['BagsLike', 'NEGATIVE', 'POSITIVE', 'FILLERS', 'NEGATIONS', 'DISEASES
            'check_has_features', 'check_bags', 'check_per_bag', 'class_codes', 'check_instance_labels', 'check_classes',
            'positive_class', 'causal_classes', 'check_choice', 'check_positive', 'instance_limit', 'check_seed']
 
-# %% ../../nbs/core/00_validation.ipynb #232458b7
+# %% ../../nbs/core/00_validation.ipynb #51c6019e
 import inspect
 import re
 import warnings
@@ -34,6 +34,7 @@ from stablemil.data.bags import (
     is_plain_text,
 )
 from ..data.files.recipes import check_recipe
+from ..data.files.request import some
 
 # %% ../../nbs/core/00_validation.ipynb #5e879044
 class PositiveClassWarning(UserWarning):
@@ -57,12 +58,7 @@ def warn_user(message: str, category: type[Warning] = UserWarning) -> None:
         level = level + 1
     warnings.warn(message, category, stacklevel=level)
 
-# %% ../../nbs/core/00_validation.ipynb #3855f94d
-def _listed(names: list[str]) -> str:
-    first = ", ".join(map(repr, names[:5]))
-    return f"{first} and {len(names) - 5} more" if len(names) > 5 else first
-
-
+# %% ../../nbs/core/00_validation.ipynb #d3aa6b1c
 def _respelled(names: list[str], needed: list[str]) -> list[str]:
     """`names`, with each one that differs from a lacking column only in letter case corrected."""
     lacking = set(needed) - set(names)
@@ -87,7 +83,7 @@ def match_columns(
     counts = Counter(names)
     known, spare = set(needed), set(map(str, left_out))
     if missing := [name for name in needed if name not in places]:
-        raise ValueError(f"The bags lack columns that the model needs: {_listed(missing)}.")
+        raise ValueError(f"The bags lack columns that the model needs: {some(missing)}.")
     if len(known) < len(needed) or any(counts[name] > 1 for name in needed):
         raise ValueError("A column name repeats, so the columns must come exactly as in training.")
     if extra := [name for name in names if name not in known and name not in spare]:
@@ -95,7 +91,7 @@ def match_columns(
             raise ValueError(
                 f"The bags have {len(names)} unnamed columns, but the model needs {len(needed)}."
             )
-        warn_user(f"Ignoring columns that the model never saw: {_listed(extra)}.")
+        warn_user(f"Ignoring columns that the model never saw: {some(extra)}.")
     return [places[name] for name in needed]
 
 # %% ../../nbs/core/00_validation.ipynb #b702411e
@@ -260,7 +256,7 @@ def check_classes(labels: Array, min_per_class: int = 1) -> Array:
         )
     return classes
 
-# %% ../../nbs/core/00_validation.ipynb #3a62e573
+# %% ../../nbs/core/00_validation.ipynb #3610f77c
 NEGATIVE = {"0", "-1", "false", "no", "neg", "negative", "absent", "none", "normal", "healthy"}
 NEGATIVE |= {"control", "ctrl", "benign", "wildtype", "wt", "unaffected", "uninfected", "nofinding"}
 NEGATIVE |= {"healthycontrol", "normalcontrol"}
@@ -279,7 +275,7 @@ def _gists(names: list[Any]) -> list[str]:
     words = [re.findall(r"^-1$|[^\W_]+", text) for text in signed]
     shared = set.intersection(*map(set, words))
     kept = [[w for w in own if w not in FILLERS and w not in shared] for own in words]
-    return ["".join(some or own) for some, own in zip(kept, words, strict=True)]
+    return ["".join(left or own) for left, own in zip(kept, words, strict=True)]
 
 # %% ../../nbs/core/00_validation.ipynb #054f6efa
 def _negative_class(names: list[Any]) -> int | None:

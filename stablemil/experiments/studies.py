@@ -23,10 +23,9 @@ from sklearn.model_selection import GridSearchCV, StratifiedKFold
 from sklearn.svm import SVC
 
 from ..baselines.mifv import MiFV
-from ..baselines.migraph import MiGraph
 from ..baselines.miles import MILES
-from ..baselines.misvm import MiSVM
 from ..baselines.simple import MeanLogistic, SummaryForest
+from ..baselines.svms import MiGraph, MiSVM
 from ..baselines.weighted import MICS, MIKI, MILESPlus
 from ..core.estimator import BagClassifier
 from ..core.kernels import as_tensor, bag_maxima, kernel_product

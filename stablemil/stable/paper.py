@@ -22,7 +22,7 @@ from sklearn.svm import SVC
 from torch import Tensor
 
 from ..baselines.mifv import MiFV
-from ..baselines.miles import PrototypeClassifier, Prototypes, similarities
+from ..baselines.miles import PrototypeClassifier, Prototypes
 from ..core.kernels import Points, local_scales
 from ..core.points import Scale, Space, stored
 from ..core.streaming import gather
@@ -87,9 +87,7 @@ def training_embedding(
     space: Space, bags: Bags, prototypes: Points, gamma: Array, sigma: Tensor | None
 ) -> Array:
     """z for the training bags. With their instances' `sigma`, in the symmetric form."""
-    owners = bags.owners
-    pieces = ((owners[r], x, None if sigma is None else sigma[r]) for r, x in space.pieces(bags))
-    return similarities(pieces, prototypes, space.tensor(gamma)).cpu().numpy()
+    return Prototypes(space, prototypes, space.tensor(gamma)).embed(bags, sigma).cpu().numpy()
 
 # %% ../../nbs/stable/03_paper.ipynb #3e31e94e
 def _prepare_base(base: Any, random_state: int | None) -> Any:
