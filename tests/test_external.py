@@ -19,8 +19,8 @@ from typer.testing import CliRunner
 from stablemil import Bags, InstanceTransformer, StableMIL, load, write_bags
 from stablemil.baselines import MeanLogistic, MeanRegressor, MeanSurvival
 from stablemil.cli import app
-from stablemil.core.outcomes import take
 from stablemil.core.validation import CautionWarning
+from stablemil.data.bags import take_bags
 from stablemil.evaluation import fit_for_sensitivity, recalibrate, validate
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -113,7 +113,7 @@ def test_a_local_intercept_mends_a_shift_and_is_saved(kind, tmp_path):
 @pytest.mark.parametrize("kind", KINDS)
 def test_eight_cases_give_a_result_and_a_warning(kind):
     bags, y = cohort(kind, seed=5)
-    bags, y = bags[:8], take(y, np.arange(8))
+    bags, y = bags[:8], take_bags(y, np.arange(8))
     assert len(validate(fitted(kind), bags, y).predictions) == 8
     with pytest.warns(CautionWarning, match="on 8 local bags.*95% interval"):
         recalibrate(fitted(kind), bags, y)

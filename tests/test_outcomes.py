@@ -28,7 +28,8 @@ from stablemil import (
 )
 from stablemil.baselines import MeanLogistic, MeanRegressor, MeanSurvival, MiFV, covariates_alone
 from stablemil.core.covariates import Encoding
-from stablemil.core.outcomes import outcome_kind, take
+from stablemil.core.outcomes import outcome_kind
+from stablemil.data.bags import take_bags
 from stablemil.deep import AttentionMILSurvival
 from stablemil.deep import training as deep_training
 from stablemil.loading import CLASSES
@@ -74,7 +75,7 @@ def y_for(method):
 
 @cache
 def fitted(method):
-    return quick(method).fit(cohort()[:60], take(y_for(method), slice(60)))
+    return quick(method).fit(cohort()[:60], take_bags(y_for(method), slice(60)))
 
 
 @every_method
@@ -83,7 +84,7 @@ def test_learns_the_direction_and_each_bag_stands_alone(method):
     eta = model.linear_predictor(new)
     assert spearmanr(eta, SEVERITY[60:])[0] > 0.7
     assert_allclose(model.linear_predictor(new[[4]]), eta[[4]], atol=1e-4)
-    assert model.score(new, take(y_for(method), slice(60, None))) > 0.4
+    assert model.score(new, take_bags(y_for(method), slice(60, None))) > 0.4
     assert model.outcome_ == outcome_kind(model, y_for(method)) != "classes"
 
 
@@ -92,7 +93,7 @@ def test_a_clone_gives_the_same_model_and_so_does_its_file(method, tmp_path):
     model = clone(fitted(method))
     with pytest.raises(NotFittedError):
         model.predict(X)
-    model.fit(cohort()[:60], take(y_for(method), slice(60))).save(tmp_path / "model")
+    model.fit(cohort()[:60], take_bags(y_for(method), slice(60))).save(tmp_path / "model")
     loaded = load(tmp_path / "model")
     assert loaded.outcome_ == model.outcome_
     assert_array_equal(loaded.linear_predictor(X), fitted(method).linear_predictor(X))
@@ -135,7 +136,7 @@ def test_works_in_pipelines_and_searches(kind, tmp_path):
 
 @every_kind
 def test_sparse_bags_and_test_marks_change_nothing(kind):
-    plain = SIMPLE[kind]().fit(X[:60], take(Y[kind], slice(60)))
+    plain = SIMPLE[kind]().fit(X[:60], take_bags(Y[kind], slice(60)))
     y = pd.DataFrame(Y[kind]).reindex(range(60)).reindex(range(N))  # test bags have no outcome
     marked = cohort([sparse.csr_array(bag) for bag in X], is_test=np.arange(N) >= 60)
     with pytest.warns(UserWarning, match="Leaving out 30"):
@@ -280,7 +281,7 @@ def test_sites_sizes_and_copies_are_noticed(kind):
         SIMPLE[kind]().fit([rng.normal(size=(size, 2)) for size in sizes], Y[kind])
     rows = np.r_[:N, 3]
     with pytest.warns(UserWarning, match="2 bags are copies"):
-        SIMPLE[kind]().fit(X[rows], take(Y[kind], rows))
+        SIMPLE[kind]().fit(X[rows], take_bags(Y[kind], rows))
 
 
 def test_a_site_with_shorter_follow_up_has_no_higher_risk():
@@ -294,7 +295,7 @@ def test_a_site_with_shorter_follow_up_has_no_higher_risk():
 def test_sites_that_are_the_outcome_are_refused(kind):
     rows = np.arange(N) % 9
     with pytest.raises(ValueError, match="site predicts the outcome in full"):
-        alone(kind).fit(X, take(Y[kind], rows), sites=rows, covariates=SHEET)
+        alone(kind).fit(X, take_bags(Y[kind], rows), sites=rows, covariates=SHEET)
 
 
 def test_attention_sets_aside_a_look_that_goes_with_survival():

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LEAST_VARIANCE', 'NEWTON_STEPS', 'LEAST_GAIN', 'LOWEST_LOG_RISK', 'Kind', 'Outcome', 'Classes', 'Numbers', 'Grades',
            'grade_logs', 'Survival', 'survival_curves', 'bounded', 'fit_ridge', 'pair_counts', 'concordance',
-           'is_survival', 'grades_of', 'outcome_kind', 'take', 'check_outcome', 'sides', 'facets']
+           'is_survival', 'grades_of', 'outcome_kind', 'check_outcome', 'sides', 'facets']
 
 # %% ../../nbs/core/04_outcomes.ipynb #257ee802
 from dataclasses import dataclass
@@ -306,15 +306,6 @@ def outcome_kind(estimator: Any, y: Any) -> Kind:
         return "numbers"
     can_grade = getattr(estimator, "_takes_grades", False) and estimator.pos_label is None
     return "grades" if can_grade and grades_of(y) is not None else "classes"
-
-
-def take(y: Any, rows: Any) -> Any:
-    """Any kind of `y` at these positions, or under this mask, and still of its kind."""
-    if isinstance(y, pd.Series | pd.DataFrame):
-        return y.iloc[rows]
-    if isinstance(y, np.ndarray | pd.Categorical | pd.CategoricalIndex):
-        return y[rows]
-    return pd.Series(list(y)).to_numpy()[rows]
 
 # %% ../../nbs/core/04_outcomes.ipynb #0cf13eb2
 def _refuse(is_bad: Array, values: Any, ids: Array, problem: str) -> None:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['SAMPLE_FACTOR', 'SKETCH_SIZE', 'NEIGHBOUR', 'CLOSER', 'MIN_VARIETY', 'MAX_HOLDERS', 'MIN_SHARED', 'VOCABULARY',
-           'SECOND_FACTOR', 'UNKNOWN_SITE', 'linked', 'find_copies', 'describe_copies', 'resolve_groups',
+           'SECOND_FACTOR', 'UNKNOWN_SITE', 'linked', 'find_copies', 'describe_copies', 'resolve_patients',
            'resolve_sites', 'site_is_label', 'check_sites_differ_from_labels', 'unmarked', 'among', 'training_bags']
 
 # %% ../../nbs/core/18_study.ipynb #d17acba7
@@ -177,7 +177,7 @@ def _patients(bags: Bags, labels: Array, groups: ArrayLike | None) -> Array | No
     return joined
 
 
-def resolve_groups(bags: Bags, labels: Array, groups: ArrayLike | None = None) -> Array | None:
+def resolve_patients(bags: Bags, labels: Array, groups: ArrayLike | None = None) -> Array | None:
     """Each bag's patient, from `groups`, the bags or their names. None if each stands alone."""
     named = _patients(bags, labels, groups)
     codes = np.full(len(bags), -1) if named is None else pd.factorize(named)[0]
@@ -288,5 +288,5 @@ def training_bags(
     else:
         outcome = check_outcome(kind, y, bags, least, rows)
     kept.sites = resolve_sites(kept, sites)
-    kept.patients = resolve_groups(kept, sides(outcome), groups)
+    kept.patients = resolve_patients(kept, sides(outcome), groups)
     return kept, outcome, rows

@@ -188,9 +188,11 @@ def as_outcome(y: Any, ids: list[Any]) -> Any:
     return y
 
 
-def take_bags(y: Any, chosen: Array) -> Any:
-    """The part of an outcome that belongs to the `chosen` bags."""
-    return y.iloc[chosen].reset_index(drop=True) if isinstance(y, pd.DataFrame) else y[chosen]
+def take_bags(y: Any, chosen: Array | slice) -> Any:
+    """The part of an outcome of any kind that belongs to the `chosen` bags, still of its kind."""
+    if isinstance(y, pd.Series | pd.DataFrame):
+        return y.iloc[chosen].reset_index(drop=True)
+    return (y if hasattr(y, "dtype") else pd.Series(list(y)).to_numpy())[chosen]
 
 # %% ../../nbs/data/00_bags.ipynb #f44413c2
 def one_per_instance(values: Any, sizes: Array, what: str, tail: tuple[int, ...] = ()) -> Array:

@@ -22,7 +22,7 @@ from sklearn.utils import check_random_state
 from ..core.outcomes import concordance
 from ..core.several_classes import whereabouts
 from ..core.streaming import gather
-from ..core.study import check_sites_differ_from_labels, resolve_groups, resolve_sites
+from ..core.study import check_sites_differ_from_labels, resolve_patients, resolve_sites
 from stablemil.core.validation import (
     BagsLike,
     check_bags,
@@ -380,7 +380,7 @@ def audit_model(
     """
     bags = copy(check_bags(bags))
     labels = check_per_bag(y, bags, "label")
-    bags.sites, bags.patients = resolve_sites(bags, sites), resolve_groups(bags, labels, groups)
+    bags.sites, bags.patients = resolve_sites(bags, sites), resolve_patients(bags, labels, groups)
     check_sites_differ_from_labels(bags.sites, labels)
     own = None if kinds is None else _own_kinds(kinds, bags)
     check_seed(random_state)

@@ -27,7 +27,7 @@ from ..core.estimator import BagEstimator
 from ..core.outcomes import check_outcome, sides
 from ..core.pipelines import WRAPPERS, as_it_sees, causal_labels, entrance, layers, outline
 from ..core.ranges import fingerprints, name_marks, seen_before
-from ..core.study import resolve_groups, resolve_sites, training_bags
+from ..core.study import resolve_patients, resolve_sites, training_bags
 from stablemil.core.validation import (
     BagsLike,
     CautionWarning,
@@ -169,7 +169,7 @@ def _meet(
         bags.patients = check_per_bag(known["groups"], bags, "group")
     y = outcomes_of(target, y, bags)
     halves = y if target.classes else sides(check_outcome(target.kind, y, bags, least=0))
-    named, patients = bags.patients, resolve_groups(bags, halves)
+    named, patients = bags.patients, resolve_patients(bags, halves)
     if named is None and patients is not None and isinstance(patients[0], str):
         bags.patients = named = patients  # found in the bags' names
     independence, cautions = _independence(core, bags, other_patients)

@@ -32,7 +32,6 @@ from stablemil.core.outcomes import (
     check_outcome,
     concordance,
     grades_of,
-    take,
 )
 from stablemil.core.pipelines import (
     as_it_sees,
@@ -52,7 +51,7 @@ from stablemil.core.validation import (
     class_codes,
     warn_user,
 )
-from ..data.bags import Array, Bags, is_plain_text
+from ..data.bags import Array, Bags, is_plain_text, take_bags
 from stablemil.evaluation.intervals import (
     Estimate,
     as_table,
@@ -404,6 +403,6 @@ def evaluate_fitted(
         warn_user(f"{problem}, which are left out. {advice}")
         rows = np.flatnonzero(~is_seen)
         layout, bags = outline(subset(bags, rows), strict=False)
-        y, marks = take(y, rows), marks and [marks[row] for row in rows]
+        y, marks = take_bags(y, rows), marks and [marks[row] for row in rows]
     said = predictions_of(model, bags, target)
     return bag_metrics(said, layout, y) | instance_metrics(model, bags, marks)

@@ -34,7 +34,7 @@ from sklearn.utils.validation import has_fit_parameter
 from ..baselines import covariates_alone
 from ..core.cautions import LeakWarning, without_leaks
 from ..core.covariates import covariates_of
-from ..core.outcomes import Kind, grades_of, outcome_kind, sides, take
+from ..core.outcomes import Kind, grades_of, outcome_kind, sides
 from ..core.parallel import spread
 from stablemil.core.pipelines import (
     Listed,
@@ -66,7 +66,7 @@ from stablemil.core.validation import (
     check_seed,
     warn_user,
 )
-from ..data.bags import Array, Bags
+from ..data.bags import Array, Bags, take_bags
 from .intervals import mean_of
 from stablemil.evaluation.metrics import (
     Estimates,
@@ -467,7 +467,7 @@ def _scores(model: Any, study: Study, test: Array) -> tuple[Predictions, dict[st
     marks = study.instance_labels and [study.instance_labels[i] for i in test]
     with warnings.catch_warnings(action="ignore", category=CautionWarning):  # the fit gave them
         said = predictions_of(model, bags, target_of(model, study.kind, study.classes))
-        scores = bag_metrics(said, layout, take(study.y, test))
+        scores = bag_metrics(said, layout, take_bags(study.y, test))
         return said, scores | instance_metrics(model, bags, marks)
 
 
@@ -477,7 +477,7 @@ def _run(name: str, method: Any, study: Study, fold: Fold, keep_model: bool) -> 
     if "sites" in known and site_is_label(known["sites"], study.outcome[train]):
         known["sites"] = np.zeros(len(train), int)  # only the held-out bags tell the two apart
     try:
-        y = take(study.y, train)
+        y = take_bags(study.y, train)
         y = y.reset_index(drop=True) if study.kind == "survival" else y
         given = subset(study.bags, train), y, known, subset(study.bags, fold.test)
         model = fit_copy(method, *given, fold.seed)

@@ -32,9 +32,9 @@ from sklearn.utils.class_weight import compute_sample_weight
 
 from .. import baselines
 from ..core.cautions import SiteWarning
-from ..core.outcomes import Classes, take
+from ..core.outcomes import Classes
 from ..core.validation import CautionWarning, WeakSignalWarning
-from ..data.bags import Array, Bags
+from ..data.bags import Array, Bags, take_bags
 from ..data.cohorts import COHORTS, TCGA, TCGA_OUTCOMES, load_cohort, published_splits
 from ..data.folder import MissingDataError
 from ..data.shifts import SCENARIOS, Sample, Task, cohort_scenario, toy_task
@@ -199,7 +199,7 @@ FEWEST_FOR_FAIR = 50
 
 def _fold(bags: Bags, y: Any, train: Array, test: Array, small: bool) -> Fold:
     train = train[:: len(train) // SMOKE_BAGS] if small else train
-    return Fold(bags[train], take(y, train), bags[test], take(y, test))
+    return Fold(bags[train], take_bags(y, train), bags[test], take_bags(y, test))
 
 
 def published_fold(cohort: str, number: int, small: bool) -> Fold:
