@@ -148,12 +148,11 @@ website:
               - data/files/01_request.ipynb
               - data/files/04_rows.ipynb
               - data/files/06_tables.ipynb
-              - data/files/07_text_formats.ipynb
+              - data/files/07_classic_formats.ipynb
               - data/files/09_roles.ipynb
               - data/files/10_outcomes.ipynb
               - data/files/11_sheets.ipynb
               - data/files/12_patients.ipynb
-              - data/files/15_matlab.ipynb
               - data/files/18_reading.ipynb
               - data/files/19_exporting.ipynb
               - data/files/20_single_cells.ipynb

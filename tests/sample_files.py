@@ -78,6 +78,7 @@ def _put(group, name, value):
         rows = [text.ljust(value.itemsize // 4) for text in value.flat]
         codes = np.array([[ord(letter) for letter in row] for row in rows], np.uint16)
         node, kind = group.create_dataset(name, data=codes.T), "char"
+        node.attrs["MATLAB_int_decode"] = np.int32(2)  # UTF-16
     else:
         node, kind = group.create_dataset(name, data=value.T.astype(float)), "double"
     node.attrs["MATLAB_class"] = np.bytes_(kind)

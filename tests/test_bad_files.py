@@ -1,9 +1,9 @@
-"""Damaged files give our error and no other, and oversized ones are refused unread."""
+"""Damaged files give the right values or our error, and oversized ones are refused unread."""
 
-import contextlib
 import gzip
 import io
 import json
+import re
 import struct
 import subprocess
 import sys
@@ -18,7 +18,7 @@ import pytest
 import sample_files as sample
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sample_files import BAGS, X, Y, matlab, matlab_hdf5, write
+from sample_files import BAGS, OWNERS, X, Y, matlab, matlab_hdf5, write
 from scipy import sparse
 
 from stablemil import Bags, read_bags, write_bags
@@ -67,44 +67,110 @@ def packed(folder):
 
 
 def read_or_refuse(path, **options):
-    with contextlib.suppress(FileError):
-        reading = read_file(path, **options)
-        assert np.isfinite(reading.bags.take(slice(None))).all()
-        assert reading.y is None or len(reading.y) == len(reading.bags)
-        return reading
+    """The reading, or None after our error. Any other error fails the test."""
+    try:
+        return read_file(path, **options)
+    except FileError as error:
+        assert re.search(r"(file\.csv|The data frame): \S+ \S+", str(error))
 
 
-@pytest.mark.parametrize("name", SAMPLES)
+def rows_of(reading):
+    """Each instance's bag, label and features, comparable between formats."""
+    bags = reading.bags
+    y = [None] * len(bags) if reading.y is None else reading.y.tolist()
+    labels = [None if label is None else label in (1, "+1", "positive") for label in y]
+    rows = zip(bags.owners.tolist(), bags.take(slice(None)).tolist(), strict=True)
+    return [(bag, labels[bag], row) for bag, row in rows]
+
+
+ROWS = [(bag, Y[bag] == 1, row) for bag, row in zip(OWNERS.tolist(), X.tolist(), strict=True)]
+TEXTS = [name for name in SAMPLES if not name.endswith((".gz", ".parquet", ".xlsx", ".mat"))]
+
+
+def assert_right_or_refused(folder, content):
+    reading = read_or_refuse(write(folder, content))
+    assert reading is None or rows_of(reading) == ROWS, content
+
+
+@pytest.mark.parametrize("name", ["dense", "sparse", "long.csv.gz", "long.xlsx"])
+@settings(max_examples=100)
 @given(cuts=damages)
-def test_a_damaged_file_gives_our_error(folder, name, cuts):
-    read_or_refuse(write(folder, damage(SAMPLES[name], cuts)))
+def test_a_file_with_a_checksum_is_right_or_refused(folder, packed, name, cuts):
+    assert_right_or_refused(folder, damage((SAMPLES | packed)[name], cuts))
+
+
+@settings(max_examples=10)  # each starts a process
+@given(cuts=damages)
+def test_a_compressed_mat_file_is_right_or_refused(folder, cuts):
+    assert_right_or_refused(folder, damage(SAMPLES["compressed.mat"], cuts))
+
+
+def test_a_changed_number_in_our_parquet_file_is_refused(folder):
+    write_bags(folder / "bags.parquet", [np.random.default_rng(0).random((50, 1))])
+    content = (folder / "bags.parquet").read_bytes()
+    number = read_bags(folder / "bags.parquet")[0].instances[20].tobytes()
+    with pytest.raises(FileError, match="damaged"):
+        read_bags(write(folder, content.replace(number, number[::-1])))
+
+
+@pytest.mark.parametrize("name", TEXTS)
+@pytest.mark.parametrize(
+    "garbled", ["{}x", "{}.1.", "{}\0", '"{}', "{}\n1", "{0} {0},{0}", "?", ""]
+)
+def test_a_garbled_number_is_never_read_as_another(folder, name, garbled):
+    for number in ("-2.25", "0.125", "3.5", "2.5"):
+        damaged = SAMPLES[name].replace(number.encode(), garbled.format(number).encode())
+        assert damaged != SAMPLES[name]
+        assert_right_or_refused(folder, damaged)
+
+
+@pytest.mark.parametrize("name", TEXTS)
+def test_text_that_is_cut_short_keeps_its_whole_rows(folder, name):
+    content = SAMPLES[name]
+    for end in range(content.rindex(b"\n", 0, -1) + 2, len(content)):
+        if reading := read_or_refuse(write(folder, content[:end])):
+            whole = rows_of(reading)[:-1]  # nothing shows that the last number was longer
+            assert len(whole) >= 3 and whole == ROWS[: len(whole)], content[:end]
+
+
+@pytest.mark.parametrize("name", [name for name in SAMPLES if name not in TEXTS])
+def test_a_binary_file_that_is_cut_short_is_refused(folder, name):
+    with pytest.raises(FileError, match="damaged or cut short"):
+        read_bags(write(folder, SAMPLES[name][:-9]))
+
+
+@pytest.mark.parametrize("name", [name for name in SAMPLES if name != "compressed.mat"])
+def test_random_damage_raises_no_other_error(folder, name):
+    """Without a checksum, damage can make another valid file, so no values are expected."""
+
+    @settings(max_examples=8 if name.endswith(".mat") else 25)
+    @given(cuts=damages)
+    def check(cuts):
+        reading = read_or_refuse(write(folder, damage(SAMPLES[name], cuts)))
+        assert reading is None or np.isfinite(reading.bags.take(slice(None))).all()
+
+    check()
 
 
 @given(cuts=damages)
-def test_a_damaged_sheet_gives_our_error(folder, cuts):
+def test_a_damaged_sheet_leaves_the_features_alone(folder, cuts):
     sheet = sample.FRAME[["bag", "label"]].to_csv(index=False).encode()
-    read_or_refuse(sample.FRAME, labels=write(folder, damage(sheet, cuts)))
+    reading = read_or_refuse(sample.FRAME, labels=write(folder, damage(sheet, cuts)))
+    assert reading is None or np.array_equal(reading.bags.instances, X)
 
 
 @given(cuts=damages, member=st.sampled_from(["bags.json", "indices.npy", "indptr.npy", "y.npy"]))
-def test_damage_inside_an_archive_gives_our_error(folder, packed, cuts, member):
+def test_damage_inside_an_archive_raises_no_other_error(folder, packed, cuts, member):
     changes = dict.fromkeys([member, "xl/worksheets/sheet1.xml"], lambda old: damage(old, cuts))
     for content in (packed["sparse"], SAMPLES["long.xlsx"]):
-        read_or_refuse(write(folder, rezipped(content, changes)))
-
-
-@settings(max_examples=100)
-@given(cuts=damages)
-def test_packed_bags_are_right_or_refused(folder, packed, cuts):
-    if reading := read_or_refuse(write(folder, damage(packed["dense"], cuts))):
-        assert np.array_equal(reading.bags.instances, X)
-        assert np.array_equal(reading.y, Y)
+        reading = read_or_refuse(write(folder, rezipped(content, changes)))
+        assert reading is None or np.isfinite(reading.bags.take(slice(None))).all()
 
 
 def test_a_damaged_parquet_footer_does_not_end_the_process(folder):
     optional, unknown = b"%\x02\x18\x01c", b"%\n\x18\x01c"  # how the schema says column c repeats
     assert optional in SAMPLES["long.parquet"]
-    read_or_refuse(write(folder, SAMPLES["long.parquet"].replace(optional, unknown)))
+    assert_right_or_refused(folder, SAMPLES["long.parquet"].replace(optional, unknown))
 
 
 @pytest.mark.parametrize("kind", [0, 8, 200])
@@ -153,7 +219,7 @@ def oversized(packed):
 
     def circular(file):
         loop = file.create_dataset("loop", (1, 1), h5py.ref_dtype)
-        loop[0, 0] = loop.ref
+        loop[0, 0], loop.attrs["MATLAB_class"] = loop.ref, np.bytes_("cell")
 
     def sheet(rows):
         change = {

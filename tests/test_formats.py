@@ -12,7 +12,7 @@ import h5py
 import numpy as np
 import pytest
 import sample_files as sample
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as st_numpy
 from numpy.testing import assert_allclose, assert_array_equal
@@ -23,7 +23,7 @@ from scipy.io.matlab import MatlabObject
 
 from stablemil import read_bags
 from stablemil.data.files import FileError, read_file
-from stablemil.data.files.matlab import read_variables
+from stablemil.data.files.classic_formats import read_variables
 from stablemil.data.files.rows import objects
 from stablemil.data.folder import find_file
 from stablemil.data.slides import SlideBags
@@ -114,6 +114,12 @@ def test_a_class_inside_an_arff_bag_is_no_feature(read):
     text = sample.RELATIONAL.replace("c numeric", "label {0,37,38,40,42}")
     bags = read(text).bags
     assert (bags.feature_names, bags.instance_labels.tolist()) == (("a", "b"), X[:, 2].tolist())
+
+
+def test_an_arff_class_may_stand_before_the_bag(read):
+    text = "@attribute id string\n@attribute class {0,1}\n@attribute bag relational\n"
+    text += "@attribute f real\n@end bag\n@attribute age real\n@data\na,1,'2',50\nb,0,'3',60\n"
+    assert read(text).y.tolist() == [1, 0]
 
 
 def test_keel_uses_only_its_inputs(read):
@@ -209,6 +215,23 @@ def test_matlab_variations(read, variables):
     assert_sample(read(matlab(variables)))
 
 
+@pytest.mark.parametrize("save", [matlab, sample.matlab_hdf5])
+def test_a_bag_of_one_instance_or_one_feature_keeps_its_shape(read, save):
+    for bags in ([X[:1], X[1:2], X[2:3]], [X[:3, :1], X[2:, :1], X[1:4, :1]]):
+        reading = read(save({"data": cell_array(bags, Y)}))
+        assert [bag.tolist() for bag in reading.bags] == [bag.tolist() for bag in bags]
+
+
+def test_an_empty_cell_of_version_7_3_is_an_empty_bag(read):
+    def empty(file):
+        node = file["#refs#"].create_dataset("a", data=np.zeros(2, np.uint64))
+        node.attrs.update(MATLAB_class=np.bytes_("canonical empty"), MATLAB_empty=np.uint8(1))
+        file["data"][0, 1] = node.ref
+
+    with pytest.raises(FileError, match="Bag 2 is empty"):
+        read(sample.matlab_hdf5({"data": sample.CELLS}, empty))
+
+
 def test_matlab_ids_lose_their_padding(read):
     assert read(SAMPLES["prtools.mat"]).bags.ids.tolist() == sample.IDS
     assert read(SAMPLES["prtools73.mat"]).bags.ids.tolist() == sample.IDS
@@ -237,6 +260,7 @@ def test_matlab_faults(read, variables, message):
         read(matlab(variables))
 
 
+@settings(max_examples=10)  # each starts a process
 @given(
     st_numpy.arrays(
         st.sampled_from(["f8", "f4", "i1", "u2", "i4", "i8", "?"]),

@@ -42,6 +42,8 @@ HABITS = {
     "decimal commas in quotes": FRAME.to_csv(index=False, decimal=","),
     "pipes": CSV.replace(",", "|"),
     "spaces": CSV.replace(",", "   "),
+    "spaces below a title with a comma": "Results, March\n" + CSV.replace(",", " "),
+    "dos end mark": CSV + "\x1a",
     "byte-order mark": CSV.encode("utf-8-sig"),
     "utf-16": CSV.replace(",", "\t").encode("utf-16"),
     "utf-16 without a mark": CSV.encode("utf-16-le"),
@@ -175,6 +177,23 @@ def test_ids_stay_as_written(read):
     assert read(frame.to_csv(index=False)).bags.ids.tolist() == ids
 
 
+@pytest.mark.parametrize(("sep", "other"), [(",", ";"), (";", ","), ("\t", "|"), ("|", ",")])
+def test_a_wide_table_may_have_another_separator_in_its_ids(read, sep, other):
+    numbers = np.random.default_rng(0).normal(size=(30, 200))
+    frame = pd.DataFrame(numbers).add_prefix("f")
+    frame.insert(0, "bag", [f"a{other}{row // 2}" for row in range(30)])
+    bags = read(frame.to_csv(index=False, sep=sep, decimal=".,"[sep == ";"])).bags
+    assert bags.ids[1] == f"a{other}1"
+    assert_array_equal(bags.instances, numbers)
+
+
+def test_a_separator_in_doubt_can_be_stated(read):
+    text = "a, left\t0\t2,5\na, left\t0\t1,7\n"
+    with pytest.raises(FileError, match="Add a first line with sep="):
+        read(text)
+    assert read("sep=\t\n" + text).bags.instances.tolist() == [[2.5], [1.7]]
+
+
 def test_an_empty_bag_is_skipped_only_on_request(read):
     text = CSV.replace("\nM", "\nvoid,1,,,\nM", 1)
     with pytest.raises(FileError, match=r"Bag 'void' \(line 4\) is empty.*--skip-empty"):
@@ -283,13 +302,23 @@ def test_one_accent_at_the_very_end_is_read_rightly(read, encoding, name, rows_b
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("name", ["一" * 12, "一\u3000最\u3000开" * 4, "가" * 12, "Ā" * 12, "切片"])
+@pytest.mark.parametrize("name", ["一" * 12, "가" * 12, "Ā" * 12, "切片"])
 def test_utf_16_without_a_mark_is_read_in_its_own_byte_order(read, encoding, name):
     text = "bag,f\n" + f"{name},1\n" * 30
     assert read(text.encode(encoding)).bags.ids.tolist() == [name]
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_that_looks_like_the_other_byte_order_is_not_misread(read, encoding):
+    name = "一\u3000最\u3000开" * 4
+    content = ("bag,f\n" + f"{name},1\n" * 30).encode(encoding)
+    with pytest.raises(FileError):
+        read(content)
+    assert read(content, encoding=encoding).bags.ids.tolist() == [name]
+
+
 def test_another_encoding_can_be_named(read):
+    assert read("bag,f\n切片,1".encode("utf-8-sig"), encoding="gbk").bags.ids.tolist() == ["切片"]
     assert read("bag,f\n切片,1".encode("gbk"), encoding="gbk").bags.ids.tolist() == ["切片"]
 
 

@@ -22,16 +22,9 @@ import pyarrow as pa
 from scipy import sparse
 
 from ..bags import Array, Bags, as_outcome, is_plain_text
-from stablemil.data.files.request import (
-    MAX_FEATURES,
-    FileError,
-    SkippedWarning,
-    check_limit,
-    damaged,
-    quoted,
-)
+from .request import FileError, SkippedWarning, damaged, quoted
 from .roles import suggests_role
-from .rows import Found, narrowed, objects
+from .rows import Found, check_positions, narrowed, objects
 from .sheets import as_key
 from .writing import FilePath, atomic, write_table
 
@@ -122,12 +115,9 @@ def _array(archive: zipfile.ZipFile, name: str) -> Array:
     with archive.open(f"{name}.npy") as member:
         np.lib.format.read_magic(member)
         shape, _, dtype = np.lib.format.read_array_header_1_0(member)
+        size = math.prod(shape) * dtype.itemsize
         stored = archive.getinfo(f"{name}.npy").file_size - member.tell()
-        if (
-            dtype.kind not in "biufU"
-            or math.prod(shape) * dtype.itemsize != stored
-            or not dtype.itemsize
-        ):
+        if dtype.kind not in "biufU" or not dtype.itemsize or size != stored:
             raise ValueError(f"{name} is not the array it claims to be")
         member.seek(0)
         return np.lib.format.read_array(member, allow_pickle=False)
@@ -136,11 +126,8 @@ def _array(archive: zipfile.ZipFile, name: str) -> Array:
 def _instances(values: dict[str, Array], shape: list[int]) -> Any:
     if "instances" in values:
         return values["instances"]
-    check_limit(shape[1], MAX_FEATURES, "features")
-    if (np.diff(values["indptr"]) < 0).any():
-        raise ValueError("the sparse matrix has wrong offsets")
     matrix = sparse.csr_array((values["data"], values["indices"], values["indptr"]), tuple(shape))
-    matrix.check_format(full_check=True)
+    check_positions(matrix)
     return matrix
 
 # %% ../../../nbs/data/files/19_exporting.ipynb #0c9485d9

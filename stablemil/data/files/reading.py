@@ -21,9 +21,16 @@ import pandas as pd
 import pyarrow as pa
 
 from ..bags import Array, Bags, take_bags
+from stablemil.data.files.classic_formats import (
+    is_arff,
+    is_matlab,
+    is_svmlight,
+    read_arff,
+    read_matlab,
+    read_svmlight,
+)
 from .cytometry import read_cytometry
 from .exporting import MANIFEST, read_packed
-from .matlab import is_matlab, read_matlab
 from stablemil.data.files.outcomes import (
     covariate,
     find_survival,
@@ -73,17 +80,11 @@ from stablemil.data.files.tables import (
     Table,
     given_roles,
     rank,
+    read_delimited,
     read_frame,
     read_parquet,
     read_workbook,
     table_rows,
-)
-from stablemil.data.files.text_formats import (
-    is_arff,
-    is_svmlight,
-    read_arff,
-    read_delimited,
-    read_svmlight,
 )
 from ..slides import SUFFIXES, noting, pool_patients
 

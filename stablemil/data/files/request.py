@@ -263,10 +263,8 @@ def _unpacked(data: bytes) -> bytes:
 def read_bytes(path: Path) -> bytes:
     """The content of a file, unpacked if it is gzip, bzip2 or xz."""
     check_limit(path.stat().st_size, MAX_BYTES, "bytes")
-    if path.is_file():
-        return _unpacked(path.read_bytes())
-    with path.open("rb") as pipe, io.BytesIO() as content:
-        while block := pipe.read(2**22):
+    with path.open("rb") as file, io.BytesIO() as content:
+        while block := file.read(2**22):
             content.write(block)
             check_limit(content.tell(), MAX_BYTES, "bytes or more")
         return _unpacked(content.getvalue())
@@ -284,39 +282,19 @@ def open_zip(data: bytes) -> zipfile.ZipFile:
 
 # %% ../../../nbs/data/files/01_request.ipynb #99268704
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")
-_BYTE_ORDERS = ("utf-16-le", "utf-16-be")
-_ENCODINGS = (*_MARKED, "ascii", "utf-8", *_BYTE_ORDERS, "cp1252")
-_DOS_END = b"\x1a"  # the end mark of old DOS programs
+_ENCODINGS = (*_MARKED, "ascii", "utf-8", "utf-16-le", "utf-16-be", "cp1252")
 
 
-def _encoding(data: bytes, request: Request) -> str:
-    import chardet  # slow to import, and `stablemil --help` imports this module
-
-    text = data.removesuffix(_DOS_END)
-    found = chardet.detect(
-        text, max_bytes=len(text) + 1, include_encodings=_ENCODINGS, compat_names=False
-    )["encoding"]
-    if request.encoding and found not in _MARKED:
-        return request.encoding
-    if found in _BYTE_ORDERS:
-        return max(found, *_BYTE_ORDERS, key=lambda name: text.decode(name, "ignore").count("\n"))
-    if found == "cp1252":
-        request.notes.append(
-            "The text is not UTF-8, and was read as Windows-1252. If names look wrong, "
-            f"give the encoding, as in {option('encoding', 'gbk')}."
-        )
-    return "utf-8" if found in (None, "ascii", "utf-8-sig") else found
-
-# %% ../../../nbs/data/files/01_request.ipynb #b010230e
 def as_utf8(data: bytes, request: Request) -> bytes:
     """Text as UTF-8, with no byte-order mark and with Unix line ends."""
-    encoding = _encoding(data, request)
-    if encoding in ("utf-8", "cp1252") and b"\0" in data:
-        line = data.count(b"\n", 0, data.index(0)) + 1
-        raise FileError(f"Line {line} holds a zero byte. It is damaged, or not a known format.")
+    import chardet  # slow to import, and `stablemil --help` imports this module
+
+    found = chardet.detect(
+        data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, compat_names=False
+    )["encoding"]
+    encoding = found if found in _MARKED else request.encoding or found or "utf-8"
     try:
-        if encoding != "utf-8" or not data.isascii():
-            data = data.decode(encoding).lstrip("\ufeff").encode()
+        data = data.decode(encoding).lstrip("\ufeff").encode()
     except LookupError as error:
         raise FileError(f"There is no text encoding called {encoding!r}.") from error
     except UnicodeError as error:
@@ -324,8 +302,15 @@ def as_utf8(data: bytes, request: Request) -> bytes:
             f"It is not {encoding} text. Unless it is damaged or not a known format, "
             f"give its encoding, as in {option('encoding', 'gbk')}."
         ) from error
-    if b"\r" in data:
-        data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    if encoding == "cp1252" and not request.encoding:
+        request.notes.append(
+            "The text is not UTF-8, and was read as Windows-1252. If names look wrong, "
+            f"give the encoding, as in {option('encoding', 'gbk')}."
+        )
+    data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    if b"\0" in data:
+        line = data.count(b"\n", 0, data.index(0)) + 1
+        raise FileError(f"Line {line} holds a zero byte. It is damaged, or not a known format.")
     if not data or data.isspace():
         raise FileError("It is empty.")
-    return data.removesuffix(_DOS_END)
+    return data.removesuffix(b"\x1a")  # the end mark of old DOS programs

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['Column', 'MISSING', 'UNUSED', 'is_text', 'objects', 'pick', 'tidy', 'as_names', 'is_placeholder', 'without_gaps',
            'check_spelling', 'narrowed', 'as_labels', 'plain_numbers', 'decimal_mark', 'first_ambiguous',
-           'written_numbers', 'content', 'Rows', 'compact', 'skip_empty', 'with_presence_labels', 'complete', 'Found',
-           'per_owner', 'group']
+           'written_numbers', 'content', 'Rows', 'check_positions', 'compact', 'skip_empty', 'per_owner',
+           'with_presence_labels', 'complete', 'Found', 'group']
 
 # %% ../../../nbs/data/files/04_rows.ipynb #16d54276
 import re
@@ -23,8 +23,10 @@ from scipy import sparse
 
 from ..bags import Array, Bags
 from stablemil.data.files.request import (
+    MAX_FEATURES,
     FileError,
     Request,
+    check_limit,
     count,
     is_clinical,
     option,
@@ -189,10 +191,10 @@ _TRUTHS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 
 def written_numbers(column: Column, mark: str) -> Array:
     """A column of text as floats, given its decimal mark. What is no number becomes NaN."""
-    only_commas = mark == "," and not pc.any(pc.match_substring(column, ".")).as_py()
-    numbers = plain_numbers(pc.replace_substring(column, ",", ".")) if only_commas else None
-    if numbers is not None:
-        return numbers
+    if mark == "." or not pc.any(pc.match_substring(column, ".")).as_py():
+        plain = column if mark == "." else pc.replace_substring(column, ",", ".")
+        if (numbers := plain_numbers(plain)) is not None:
+            return numbers
     cells = _trimmed(column)
     valid = _matches(cells, _pattern(mark))
     if not valid.any():
@@ -245,6 +247,14 @@ class Rows:
         return f"Bag {quoted(self.details['bag'][row])} ({self.place(row)})"
 
 # %% ../../../nbs/data/files/04_rows.ipynb #5669a395
+def check_positions(matrix: Any) -> None:
+    """Refuse a CSR or CSC matrix whose entries lie outside it, or that is past the limit."""
+    check_limit(matrix.shape[1], MAX_FEATURES, "features")
+    if (np.diff(matrix.indptr) < 0).any():
+        raise ValueError("a sparse matrix has wrong offsets")
+    matrix.check_format(full_check=True)
+
+
 def compact(matrix: Any) -> Any:
     """A sparse matrix as CSR if it is wide and three quarters zeros, and otherwise dense."""
     if not sparse.issparse(matrix):
@@ -297,33 +307,33 @@ def _check_numbers(rows: Rows, blank: Array) -> None:
         )
 
 # %% ../../../nbs/data/files/04_rows.ipynb #f74c59bc
-def _per_bag(rows: Rows, role: str, owners: Array, n_bags: int) -> Array:
+def per_owner(values: Any, owners: Array) -> Array | None:
+    """The value of each owner, or None if some owner has two. `owners` are codes."""
+    codes, distinct = pd.factorize(values)
+    own = np.full(owners.max() + 1, -1)
+    np.maximum.at(own, owners, codes)
+    is_steady = ((codes < 0) | (codes == own[owners])).all()
+    return objects([*distinct.tolist(), None])[own] if is_steady else None
+
+
+def _per_bag(rows: Rows, role: str, owners: Array) -> Array:
     values = rows.details[role]
-    codes, _ = pd.factorize(values)
-    given = np.flatnonzero(codes >= 0)
-    first = np.full(n_bags, len(values))
-    np.minimum.at(first, owners[given], given)
-    differing = given[codes[given] != codes[first[owners[given]]]]
-    if len(differing):
-        row = differing[0]
-        other = first[owners[row]]
-        name = rows.sources.get(role, role)
-        meant = {"label": "instance_label", "split": "ignore"}.get(role, "feature")
-        if is_clinical(role):
-            raise FileError(
-                f"Bag {quoted(rows.details['bag'][row])} has both {quoted(values[other])} "
-                f"({rows.place(other)}) and {quoted(values[row])} ({rows.place(row)}) in column "
-                f"{quoted(name)}, but a bag has one {role.partition(':')[0]} value."
-            )
-        order = f" For another order of columns, see {option('layout', 'label-last')}."
-        raise FileError(
-            f"Bag {quoted(rows.details['bag'][row])} has two {role}s: {quoted(values[other])} "
-            f"({rows.place(other)}) and {quoted(values[row])} ({rows.place(row)}). If column "
-            f"{quoted(name)} describes instances, pass {role_option(meant, name)}."
-            + ("" if rows.named else order)
-        )
-    has_value = first < len(values)
-    return pick(values[first[has_value]], np.where(has_value, has_value.cumsum() - 1, -1))
+    if (steady := per_owner(values, owners)) is not None:
+        return narrowed(steady)
+    pairs = pd.DataFrame({"bag": owners, "code": pd.factorize(values)[0]})
+    bags = pairs[pairs["code"] >= 0].drop_duplicates()["bag"]
+    first, second = bags.index[bags == bags[bags.duplicated()].iloc[0]][:2]
+    bag, name = quoted(rows.details["bag"][first]), rows.sources.get(role, role)
+    both = " and ".join(f"{quoted(values[row])} ({rows.place(row)})" for row in (first, second))
+    if is_clinical(role):
+        one = f"a bag has one {role.partition(':')[0]} value"
+        raise FileError(f"Bag {bag} has both {both} in column {quoted(name)}, but {one}.")
+    meant = {"label": "instance_label", "split": "ignore"}.get(role, "feature")
+    order = f" For another order of columns, see {option('layout', 'label-last')}."
+    raise FileError(
+        f"Bag {bag} has two {role}s: {both}. If column {quoted(name)} describes instances, "
+        f"pass {role_option(meant, name)}.{'' if rows.named else order}"
+    )
 
 # %% ../../../nbs/data/files/04_rows.ipynb #943e0206
 def with_presence_labels(rows: Rows, request: Request) -> Rows:
@@ -370,15 +380,6 @@ class Found:
     order: list[Any] | None = None  # of the labels, if the file keeps one
 
 
-def per_owner(values: Any, owners: Array) -> Array | None:
-    """The value of each owner, or None if some owner has two. `owners` are codes."""
-    codes, distinct = pd.factorize(values)
-    own = np.full(owners.max() + 1, -1)
-    np.maximum.at(own, owners, codes)
-    is_steady = ((codes < 0) | (codes == own[owners])).all()
-    return objects([*distinct.tolist(), None])[own] if is_steady else None
-
-
 def _owners(rows: Rows) -> tuple[Array, Array]:
     if 0 in rows.features.shape:
         raise FileError(f"It has no {'features' if rows.features.shape[0] else 'instances'}.")
@@ -402,29 +403,23 @@ def group(rows: Rows, request: Request) -> Found:
     order = np.argsort(owners, kind="stable")
     order = order[~np.isin(order, blank)]
     in_order = len(order) == len(owners) and (np.diff(owners) >= 0).all()
+    filled = [role for role, values in rows.details.items() if not pd.isna(values[order]).all()]
     own = {role: values[order] for role, values in rows.details.items()}
-    own = {
-        role: values
-        for role, values in own.items()
-        if role in ("x", "y") or not pd.isna(values).all()
-    }
     bags = Bags.from_sizes(
         rows.features if in_order else rows.features[order],
         np.bincount(owners)[kept],
         ids[kept],
-        instance_ids=own.get("instance"),
-        instance_labels=own.get("instance_label"),
+        instance_ids=own["instance"] if "instance" in filled else None,
+        instance_labels=own["instance_label"] if "instance_label" in filled else None,
         coords=np.column_stack([own["x"], own["y"]]) if "x" in own else None,
         annotations=None if rows.annotations is None else rows.annotations.iloc[order],
         set_aside=None if rows.set_aside is None else rows.set_aside.iloc[order],
         feature_names=rows.feature_names if rows.named else None,
         recipe=rows.recipe,
     )
-    roles = [role for role in own if role in ("label", "patient", "site", "split")]
+    roles = [role for role in filled if role in ("label", "patient", "site", "split")]
     roles += [role for role in rows.details if is_clinical(role)]
-    per_bag: dict[str, Array] = {
-        role: _per_bag(rows, role, owners, len(ids))[kept] for role in roles
-    }
+    per_bag = {role: _per_bag(rows, role, owners)[kept] for role in roles}
     annotations = {} if rows.annotations is None else dict(rows.annotations.items())
     annotations |= {
         n: c.astype(str).where(c.notna()) for n, c in annotations.items() if c.dtype == object
