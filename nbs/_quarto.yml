@@ -28,6 +28,7 @@ format:
   html:
     theme: [cosmo, styles.scss]
     toc: true
+    lightbox: true # a click enlarges a figure
     html-math-method: mathml # needs no script or font from the web
     html-table-processing: none
     include-after-body:

@@ -5,14 +5,17 @@ import inspect
 import json
 import re
 from collections import Counter
+from contextlib import chdir
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from fastcore.nbio import read_nb
 from markdown_it import MarkdownIt
 from nbdev.config import nbpath2html
 from nbdev.processors import FilterDefaults
 from page_maker import _exported, _merged, _signature, sidebar
+from page_outputs import _grouped, is_picture
 from search_index import search_index
 from site_checker import find_faults
 
@@ -48,6 +51,11 @@ def test_no_two_notebooks_make_the_same_page():
     assert [page for page, count in pages.items() if count > 1] == []
 
 
+def test_no_two_pages_share_a_title():
+    titles = Counter(sources(path, "markdown")[0].partition("\n")[0] for path in NOTEBOOKS)
+    assert [title for title, count in titles.items() if count > 1] == []
+
+
 def test_relative_links_lead_somewhere():
     texts = [(path, text) for path in NOTEBOOKS for text in sources(path, "markdown")]
     for path in [*ROOT.glob("*.md"), *ROOT.glob("benchmarks/*.md")]:
@@ -77,20 +85,50 @@ def test_every_figure_has_alt_text():
     assert bare == [], "start the cell with `#| fig-alt: What the figure shows`"
 
 
-def test_every_notebook_becomes_a_page(monkeypatch):
-    monkeypatch.chdir(ROOT)
-    for path in NOTEBOOKS:
-        notebook = read_nb(path)
-        FilterDefaults()(notebook)
-        assert {"title", "description"} <= set(notebook.frontmatter_), path
-        page = "\n".join(cell.source for cell in notebook.cells)
-        assert not re.search(r"^#\| *(export|hide|default_exp)", page, re.MULTILINE), path
+@pytest.fixture(scope="module")
+def pages():
+    """Each notebook as Quarto gets it."""
+    notebooks = {path.resolve(): read_nb(path) for path in NOTEBOOKS}
+    with chdir(ROOT):
+        for notebook in notebooks.values():
+            FilterDefaults()(notebook)
+    return notebooks
 
 
-def page_of(path):
-    notebook = read_nb(path)
-    FilterDefaults()(notebook)
-    return "\n".join(cell.source for cell in notebook.cells)
+def text_of(page):
+    return "\n".join(cell.source for cell in page.cells)
+
+
+def test_every_notebook_becomes_a_page(pages):
+    for path, page in pages.items():
+        assert {"title", "description"} <= set(page.frontmatter_), path
+        assert not re.search(r"^#\| *(export|hide|default_exp)", text_of(page), re.MULTILINE), path
+
+
+def test_the_picture_comes_before_the_imports(pages):
+    late = []
+    for path, page in pages.items():
+        first = next((n for n, cell in enumerate(page.cells) if is_picture(cell)), 0)
+        above = [cell for cell in page.cells[:first] if "#| echo: false" not in cell.source]
+        code = [c.source for c in above if c.cell_type == "code" or "````python" in c.source]
+        if any(re.search(r"^(import \w|from [\w.]+ import )", text, re.M) for text in code):
+            late.append(path.name)
+    assert late == []
+
+
+def test_a_page_that_imports_fastcore_says_how_to_get_it(pages):
+    texts = [text for text in map(text_of, pages.values()) if "from fastcore" in text]
+    assert texts and all("`pip install fastcore`" in text for text in texts)
+
+
+def test_outer_row_names_become_headings():
+    names = pd.MultiIndex.from_tuples([("lung", "a"), ("lung", "b"), ("skin", "a")])
+    table = _grouped(pd.DataFrame({"auc": [1, 2, 3]}, names).to_html())
+    rows = [re.sub("<.*?>", " ", row).split() for row in table.split("</tr>")[:-1]]
+    assert rows == [["auc"], ["lung"], ["a", "1"], ["b", "2"], ["skin"], ["a", "3"]]
+    assert table.partition("</thead>")[0].count("<th>") == 2
+    plain = pd.DataFrame({"auc": [1, 2]}).to_html()
+    assert _grouped(plain) == plain
 
 
 def test_each_link_of_the_api_page_leads_to_an_entry():
@@ -102,22 +140,20 @@ def test_each_link_of_the_api_page_leads_to_an_entry():
     assert all(name.startswith("api-") for _, _, name in targets)
 
 
-def test_the_theory_shows_its_imports(monkeypatch):
-    monkeypatch.chdir(ROOT)
+def test_the_theory_shows_its_imports(pages):
     theory = [path for path, sections in sidebar().items() if sections == ["Theory"]]
     assert len(theory) >= 4
     for path in theory:
-        shown = page_of(path).partition('<details class="source" open><summary>Imports')[2]
-        assert "import numpy as np" in shown.partition("</details>")[0], path
+        above, _, shown = text_of(pages[path]).partition("## Imports")
+        assert "(#imports)" in above and "import numpy as np" in shown, path
 
 
 @pytest.mark.parametrize(
     "kind", [StableMIL, baselines.MICS, baselines.MIKI, deep.CausalMIL, deep.KernelAttentionMIL]
 )
-def test_a_page_shows_the_true_parameters_of_a_class(kind, monkeypatch):
-    monkeypatch.chdir(ROOT)
+def test_a_page_shows_the_true_parameters_of_a_class(kind, pages):
     source = Path(inspect.getfile(kind)).read_text(encoding="utf-8")
-    page = page_of(NBS / re.search(r"nbs/(.*\.ipynb)", source)[1])
+    page = text_of(pages[(NBS / re.search(r"nbs/(.*\.ipynb)", source)[1]).resolve()])
     shown = re.search(rf"class {kind.__name__}\(\n    \*,\n(.*?)\n\)", page, re.DOTALL)[1]
     defaults = dict(re.findall(r"(\w+): .* = (.*),", shown))
     assert defaults == {name: repr(value) for name, value in kind().get_params().items()}

@@ -49,6 +49,12 @@ FIRST = {
     "file formats": "data/files/index.html",
     "audit a model": "tutorials/auditing.html",
     "FCS files": "tutorials/cells.html",
+    "foundation model": ("images/index.html", "tutorials/images.html"),
+    "svs": ("images/index.html", "tutorials/images.html"),
+    "scRNA": "tutorials/cells.html",
+    "scRNA-seq": "tutorials/cells.html",
+    "hyperparameters": f"{page_defining(StableMIL)}#parameters",
+    "hard negative": "guide/glossary.html#causes",
     "reproduce on a GPU": "experiments/reproduce.html",
 }
 
@@ -93,6 +99,8 @@ def visit(browser):  # noqa: F811
     page.route(
         "**/*", lambda route: route.fulfill(path=SITE / urlsplit(route.request.url).path[6:])
     )
+    hosts = set()
+    page.on("request", lambda request: hosts.add(urlsplit(request.url).hostname))
 
     def open_page(name, width):
         page.set_viewport_size({"width": width, "height": 800})
@@ -102,6 +110,7 @@ def visit(browser):  # noqa: F811
     yield open_page
     page.close()
     assert not errors
+    assert hosts <= {"localhost", None}
 
 
 def test_the_search_box_leads_to_the_entry(visit):
@@ -111,6 +120,45 @@ def test_the_search_box_leads_to_the_entry(visit):
     page.click(".search-result-link >> nth=0")
     page.wait_for_url("**#api-StableMIL")
     assert "n_landmarks" in page.inner_text("#api-StableMIL")
+
+
+@pytest.mark.parametrize("width", [390, 1280])
+@pytest.mark.parametrize("anchor", ["api-StableMIL", "parameters"])
+def test_a_hit_lands_just_below_the_top_bar(visit, width, anchor):
+    page = visit(f"{page_defining(StableMIL)}?q=parameters#{anchor}", width)
+    page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    bar = page.locator("#quarto-header").bounding_box()["height"]  # which may have slid away
+    assert bar <= page.locator(f"#{anchor} > :is(h2, h3)").bounding_box()["y"] < bar + 100
+
+
+def test_a_click_enlarges_a_figure(visit):
+    page = visit(page_defining(stablemil.negative_bags_needed), 1280)
+    figure = page.locator("main img").first
+    width = figure.bounding_box()["width"]
+    figure.click()
+    page.wait_for_function(
+        "width => document.querySelector('.gslide.current img')?.clientWidth > 1.3 * width",
+        arg=width,
+    )
+
+
+def test_a_laptop_shows_the_last_column_of_every_table(visit):
+    cut = "all => all.filter(e => e.scrollWidth > e.clientWidth + 1).map(e => e.rows[0].innerText)"
+    paths = [path for path in SITE.rglob("*.html") if "<table" in path.read_text(encoding="utf-8")]
+    names = [path.relative_to(SITE).as_posix() for path in paths]
+    found = {name: visit(name, 1280).eval_on_selector_all("main table", cut) for name in names}
+    assert found and not any(found.values()), {name: rows for name, rows in found.items() if rows}
+
+
+def test_on_a_phone_a_wide_table_keeps_its_row_names(visit):
+    page = visit(page_defining(StableMIL), 390)
+    table = page.locator("main table.dataframe").first
+    name, last = (table.locator(f"tbody tr > :{end}-child").first for end in ("first", "last"))
+    start = name.bounding_box()["x"]
+    assert last.bounding_box()["x"] > 390
+    table.evaluate("e => e.scrollLeft = e.scrollWidth")
+    assert last.bounding_box()["x"] < 390
+    assert name.bounding_box()["x"] == pytest.approx(start, abs=1)
 
 
 def test_a_laptop_shows_the_contents_beside_whole_lines_of_code(visit):

@@ -4,8 +4,6 @@
 """
 
 import ast
-import base64
-import io
 import re
 from collections.abc import Iterator
 from functools import cache
@@ -14,12 +12,13 @@ from typing import Any
 
 import yaml
 from fastcore.nbio import mk_cell
-from PIL import Image
+from page_outputs import inline_html, is_picture, preview, size_figure
 
 PACKAGE = Path(__file__).parents[1] / "stablemil"
 NBS = PACKAGE.with_name("nbs")
 EXPORTS = {"export", "exports", "exporti"}
 UNSEEN = {"export", "exporti", "hide"}  # cells whose imports would not be on the page
+FASTCORE = "The checks use fastcore, which a plain install lacks: `pip install fastcore`."
 
 
 _Definition = ast.FunctionDef | ast.ClassDef
@@ -198,21 +197,6 @@ def _pasted(path: Path) -> str:
     return re.sub(r"\[([^\]]+)\]\((?!https?:|#)([^)\s]+)\)", moved, text)
 
 
-def _inline_html(output: Any) -> None:
-    """Quarto takes any HTML output for a widget, and would load scripts for it from the web."""
-    if html := "".join(output.get("data", {}).pop("text/html", "")):
-        html = re.sub(r"<style scoped>.*?</style>", "", html, flags=re.DOTALL)
-        output["data"]["text/markdown"] = f"```{{=html}}\n{html}\n```"
-
-
-def _size_figure(output: Any) -> None:
-    """Show a figure at 110 pixels to the inch, so that its text is as large as the page's."""
-    if png := "".join(output.get("data", {}).get("image/png", "")):
-        image = Image.open(io.BytesIO(base64.b64decode(png)))
-        dpi = image.info.get("dpi", (110,))[0]
-        output["metadata"] = {"image/png": {"width": round(image.width * 110 / dpi)}}
-
-
 def _merged(first: str, second: str) -> str | None:
     """Both as one, if the first ends with folded source and the second is only that."""
     fold = _folded("(.*?)", "(.*)")
@@ -237,13 +221,22 @@ class PageMaker:
         self.previous: Any = None
 
     def end(self) -> None:
-        """Put the page's imports above its first code. Only those of the theory start unfolded."""
+        """Put the first picture above the imports that a page shows, and its hidden ones last."""
+        cells = self.nb.cells
+        shown = [cell for cell in cells if cell.source]
+        opening = next((c for c in shown if c.cell_type == "code" and _imports(c.source)), None)
+        picture = next(filter(is_picture, shown), None)
+        if opening and picture and opening.idx_ < picture.idx_ and picture.cell_type == "code":
+            if "echo" in picture.directives_:  # no code stays behind that needs it
+                cells.insert(1, cells.pop(picture.idx_))
+            else:
+                cells.insert(1, preview(picture))
         if self.imports and self.first_code and self.path != NBS.resolve() / "index.ipynb":
-            state = " open" if "Theory" in sidebar().get(self.path, ()) else ""
-            start = f'<details class="source"{state}><summary>Imports</summary>'
-            place = next(n for n, cell in enumerate(self.nb.cells) if cell is self.first_code)
-            block = f"{start}\n\n{_fenced(self.imports)}\n\n</details>"
-            self.nb.cells.insert(place, mk_cell(block, "markdown"))
+            pointer = "::: {.running}\nTo run this code, start with [the imports](#imports).\n:::"
+            place = next(n for n, cell in enumerate(cells) if cell is self.first_code)
+            cells.insert(place, mk_cell(pointer, "markdown"))
+            note = FASTCORE if "fastcore" in self.imports else ""
+            cells.append(mk_cell(f"## Imports\n\n{note}\n\n{_fenced(self.imports)}", "markdown"))
 
     def __call__(self, cell: Any) -> None:
         is_unseen = {"echo", "default_exp", *UNSEEN} & set(cell.directives_)
@@ -264,5 +257,5 @@ class PageMaker:
                 self.previous.source, cell.source = both, None
         self.previous = cell if cell.source else self.previous
         for output in cell.get("outputs", []):
-            _inline_html(output)
-            _size_figure(output)
+            inline_html(output)
+            size_figure(output)
