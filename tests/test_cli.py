@@ -264,6 +264,17 @@ def test_evaluate_keeps_patients_whole_and_leaves_sites_out(monkeypatch):
     assert worst_site(runs).task.tolist() == ["sites"] * 2
 
 
+def test_the_evidence_comes_from_the_fits_of_the_comparison(monkeypatch):
+    fit, fits = MiFV._fit, []
+    monkeypatch.setattr(MiFV, "_fit", lambda *a: fits.append(1) or fit(*a))
+    flags = "--by folds --folds 3 --repeats 2 --pos-label cancer --predictions p.csv -o -"
+    runs = table(run(f"evaluate cells.csv -m MiFV {flags}").stdout)
+    assert len(fits) == len(runs) == 6
+    found = pd.read_csv("p.csv")
+    accuracies = (found.prediction == found.label).groupby(found.fold).mean()
+    assert_allclose(accuracies, runs.query("repeat == 0").accuracy)
+
+
 def test_evaluate_deals_many_sites_into_its_folds():
     frame = cells()
     frame.assign(site=pd.factorize(frame.patient)[0] % 7).to_csv("many.csv", index=False)

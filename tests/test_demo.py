@@ -30,11 +30,11 @@ def test_a_missing_folder_is_a_message_and_not_a_traceback(tmp_path):
     assert "Traceback" not in done.stderr
 
 
-def test_help_does_not_import_torch():
+def test_help_imports_nothing_heavy():
     done = stablemil("--help", options=["-X", "importtime"])
     assert "demo" in done.stdout
     assert "typer" in done.stderr
-    assert "torch" not in done.stderr
+    assert [name for name in ("torch", "sklearn", "pandas") if name in done.stderr] == []
 
 
 def test_info_on_a_table_does_not_wait_for_torch(tmp_path):

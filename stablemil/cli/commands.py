@@ -7,7 +7,7 @@ __all__ = ['File', 'Model', 'Rows', 'Predictions', 'Report', 'Obs', 'Settings', 
            'Jobs', 'Scheduler', 'ALONE', 'embed', 'info', 'fit', 'predict', 'explain', 'validate', 'Protocol',
            'evaluate', 'audit', 'demo', 'reproduce']
 
-# %% ../../nbs/cli/02_commands.ipynb #5c65ab8a
+# %% ../../nbs/cli/02_commands.ipynb #55477dec
 import itertools
 import pkgutil
 import re
@@ -25,7 +25,7 @@ from urllib.parse import unquote
 from typer import Argument, BadParameter, Exit, Option, echo
 
 import stablemil
-from .. import evaluation, images
+from .. import images
 from stablemil.cli.console import (
     MISTAKES,
     STDOUT,
@@ -194,7 +194,7 @@ def info(file: File, flags: Flags) -> None:
         if text is not None:
             echo(f"{name + ':':<11}{one_line(text)}")
 
-# %% ../../nbs/cli/02_commands.ipynb #b527073d
+# %% ../../nbs/cli/02_commands.ipynb #50714900
 def _for_bags(model: Any, bags: Any) -> Any:
     from stablemil.data.bags import is_plain_text
 
@@ -255,7 +255,9 @@ def fit(
     is_text = whole is not model
     with blaming(settings):
         if sensitivity:
-            whole = evaluation.fit_for_sensitivity(whole, bags, y, sensitivity, random_state=seed)
+            from stablemil.evaluation import fit_for_sensitivity
+
+            whole = fit_for_sensitivity(whole, bags, y, sensitivity, random_state=seed)
             model = whole[-1] if is_text else whole
             say(f"Bags are positive from a probability of {model.decision_threshold_:.3g}.")
         elif is_text:  # a pipeline would pass the test bags on as they are
@@ -446,7 +448,7 @@ def explain(
     if obs:
         _write_obs(file, pd.concat(cells), obs)
 
-# %% ../../nbs/cli/02_commands.ipynb #d245a5e6
+# %% ../../nbs/cli/02_commands.ipynb #568f4f75
 def _write_findings(
     found: Any, reading: Any, title: str, predictions: Path | None, report: Path | None
 ) -> None:
@@ -486,6 +488,7 @@ def validate(
         raise BadParameter("add -o FILE for the local model", param_hint="--sensitivity")
     inputs = [file, model_file, *(flags.labels or ())]
     check_outputs(inputs, Kind.model, report=report, predictions=predictions, output=output)
+    from stablemil import evaluation
     from stablemil.core.pipelines import layers
     from stablemil.data.bags import take_bags
 
@@ -727,7 +730,7 @@ def evaluate(
     if any(len(done) < len(names) for done in finished.values()):
         raise Exit(1)
 
-# %% ../../nbs/cli/02_commands.ipynb #c40b0123
+# %% ../../nbs/cli/02_commands.ipynb #28fb71f0
 def _imported(name: str) -> Any:
     if not re.fullmatch(r"[\w.]+:[\w.]+", name):
         problem = f"there is no file {name}, and it is not of the form module:function"
@@ -768,6 +771,8 @@ def audit(
     report = report or next(path for path in names if not path.exists())
     inputs = [file, Path(model), *(flags.labels or ())]
     check_outputs(inputs, Kind.table, output=output, instances=instances, report=report)
+    from stablemil.evaluation import audit_model
+
     is_saved = Path(model).exists()
     audited = stablemil.load(model, device=flags.device) if is_saved else _imported(model)
     reading = read(file, flags, audited if is_saved else None)
@@ -777,7 +782,7 @@ def audit(
     positive = named_class(pos_label, y) if pos_label else None
     say("Auditing...")
     with _sharing(jobs, scheduler):
-        found = evaluation.audit_model(
+        found = audit_model(
             audited, reading.bags, y, random_state=seed, kinds=kinds, pos_label=positive
         )
     show(repr(found), output, instances)
