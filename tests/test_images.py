@@ -20,7 +20,7 @@ from PIL import Image
 from test_report import HOSTILE, Page, cohort, fitted
 from typer.testing import CliRunner
 
-from stablemil import Bags, StableMIL, load, read_bags
+from stablemil import Bags, StableMIL, load, read_bags, read_for
 from stablemil.cli import app
 from stablemil.data.slides import SlideBags, pool_patients
 from stablemil.evaluation import cross_val_explain, pictures, write_report
@@ -412,6 +412,7 @@ def test_a_saved_model_takes_raw_images_and_refuses_other_features(study, images
     home, model, _, y = study
     shutil.copytree(home / "new", images, dirs_exist_ok=True)
     assert_array_equal(model.predict(bags_for(model.recipe_, images, progress=False)), y[40:])
+    assert_array_equal(model.predict(read_for(model, images, progress=False)[0]), y[40:])
     with pytest.raises(ValueError, match="tile 16 in place of 32"):
         model.predict(SlideBags(run(tile=16).files.values()))
 

@@ -660,7 +660,8 @@ def pool_patients(bags: Bags, y: Any = None) -> tuple[Bags, Any]:
     order = codes.argsort(kind="stable")
     pooled = bags[order]
     starts = np.flatnonzero(np.diff(codes[order], prepend=-1))
-    details = Details(patients=names, coords=None, recipe=noting(bags.recipe, "pool_patients"))
+    details: Any = {"patients": names, "coords": None}
+    details["recipe"] = noting(bags.recipe, "pool_patients")
     for name in ("sites", "covariates"):
         if (values := getattr(pooled, name)) is not None:
             details[name] = take_bags(values, starts)

@@ -646,8 +646,8 @@ def _best(table: Table, fits: list[_Fit]) -> str | None:
         return None if near[1:] or any(f.has_bags for f in exact) else near[0].layout
     if [f.layout for f in exact[:2]] == ["label-first", "label-second"]:
         del exact[1]  # the rarer of two that only swap the columns
-    best, *tied = [f for f in exact if f[:4] == exact[0][:4]] or [None]
-    if best is None or tied or not best.has_usual_labels:
+    tied = [f for f in exact if f[:4] == exact[0][:4]]
+    if len(tied) != 1 or not (best := tied[0]).has_usual_labels:
         return None
     is_constant = not best.has_classes and content(table.cells(-1)) == "numbers"  # a feature?
     return None if is_constant and best.layout == "label-last" else best.layout

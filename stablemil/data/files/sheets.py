@@ -620,7 +620,7 @@ def _listed(files: _Files, tables: list[Table], request: Request) -> Listing:
 def _folder_columns(listing: Listing, request: Request) -> None:
     """Each level of folders acts as a column: the split, the label, or an unused one."""
     homes = [_home(path).parts for path in listing.paths]
-    others = []
+    others: list[tuple[str, ...]] = []
     for names in (own for own in zip(*homes, strict=False) if 1 < len(set(own)) < len(own)):
         # Two must say so: beside `control`, a lone `test` is a class.
         name = "split" if sum(map(is_split_word, split_words(set(names)))) > 1 else "subfolder"
