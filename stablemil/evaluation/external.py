@@ -6,7 +6,7 @@
 __all__ = ['ROUNDS', 'SURE_SENSITIVITY', 'SURE_INTERCEPT', 'N_FOLDS', 'Validation', 'validate', 'recalibrate',
            'fit_for_sensitivity']
 
-# %% ../../nbs/evaluation/27_external.ipynb #e7859d6c
+# %% ../../nbs/evaluation/27_external.ipynb #5316b737
 import warnings
 from collections.abc import Iterable
 from copy import copy, deepcopy
@@ -315,11 +315,8 @@ def validate(
     def measured(rows: pd.DataFrame) -> pd.DataFrame:
         return pd.concat([measure(rows, target), calibration_metrics(rows, target, cohort.horizon)])
 
-    figures = (
-        measured(table),
-        by_site(table, measured),
-        calibration_curve(table, target, cohort.horizon),
-    )
+    curve = calibration_curve(table, target, cohort.horizon)
+    figures = measured(table), by_site(table, measured), curve
     if cohort.named_patients is None:
         table = table.drop(columns="patient", errors="ignore")
     else:

@@ -43,7 +43,7 @@ from stablemil.evaluation.metrics import (
 from ..stable.likelihood import WEAK
 from ..stable.model import UNDECIDED
 
-# %% ../../nbs/evaluation/08_findings.ipynb #45acad1a
+# %% ../../nbs/evaluation/08_findings.ipynb #39015b12
 def single(model: Any, name: Any) -> Any:
     """The part of a model that looks for the cause of one class, or in its one direction."""
     return model.for_class(name) if model.outcome_ == "classes" else model
@@ -70,9 +70,10 @@ def _tables(models: list[Any], folds: Array, bags: Any, layout: Bags, causal: li
             for name, tables in zip(causal, found, strict=True):
                 tables.append(_evidence(models[fold], some, layout.rows_of(own), name))
     places = whereabouts(layout)
-    return [pd.DataFrame(places | dict(pd.concat(tables).sort_index())) for tables in found]
+    columns = (dict(pd.concat(tables).sort_index()) for tables in found)
+    return [pd.DataFrame(places | own).infer_objects() for own in columns]
 
-# %% ../../nbs/evaluation/08_findings.ipynb #da35eb0b
+# %% ../../nbs/evaluation/08_findings.ipynb #ecdb1039
 PART_INSTANCES = 100_000
 
 
@@ -101,7 +102,7 @@ def explain_in_parts(
 ) -> Iterator[Part]:
     """Whole bags, with up to `PART_INSTANCES` at a time. `layout` is their `outline`."""
     runs, positions = bag_runs(layout, PART_INSTANCES), np.arange(len(layout))
-    while wave := [(run, layout[run]) for run in islice(runs, n_workers(n_jobs))]:
+    while wave := [(run, layout._view(run)) for run in islice(runs, n_workers(n_jobs))]:
         work = []
         for run, some in wave:
             given = some if isinstance(bags, Bags) else subset(bags, positions[run])
@@ -251,7 +252,7 @@ def telling_features(bags: Bags, group: Array, others: Array) -> list[Telling]:
         for i in telling
     ]
 
-# %% ../../nbs/evaluation/08_findings.ipynb #a4a63343
+# %% ../../nbs/evaluation/08_findings.ipynb #89d76eb9
 N_TOPS, N_EXAMPLES, N_IN_GALLERY, N_SAMPLED, LEAST_UNRELATED = 5, 4, 12, 300, 30
 
 
@@ -267,7 +268,10 @@ class Concept:
     def __init__(self, name: Any, bags: Bags) -> None:
         self.name, self.bags = name, bags
         self.counts = np.zeros((len(bags), len(KINDS)), dtype=int)
-        self.medians, self.highest = np.zeros((2, len(bags)))  # of each bag's scores
+        self.medians, self.highest = (
+            np.zeros(len(bags)),
+            np.zeros(len(bags)),
+        )  # of each bag's scores
         self.tallies: dict[str, Array] = {}  # by annotation: (kinds, values), the missing first
         self.sample: Any = None
         self.examples: Any = None
@@ -296,12 +300,11 @@ class Concept:
 
     def features(self, kind: int) -> list[Telling]:
         rows, kinds = self.sample["row"].to_numpy(), self.sample["kind"].to_numpy()
-        is_other = (
-            kinds == UNRELATED if np.sum(kinds == UNRELATED) >= LEAST_UNRELATED else kinds != kind
-        )
+        if (is_other := kinds == UNRELATED).sum() < LEAST_UNRELATED:
+            is_other = kinds != kind
         return telling_features(self.bags, rows[kinds == kind], rows[is_other][:N_SAMPLED])
 
-# %% ../../nbs/evaluation/08_findings.ipynb #5d7f26c6
+# %% ../../nbs/evaluation/08_findings.ipynb #35c8e753
 PIXELS, MAX_SIDE = 12_000_000, 280  # a browser that shrinks a map would drop pixels
 MAX_BAGS = 2000
 PLACE = ["bag", "position", "instance", "x", "y"]
@@ -364,10 +367,8 @@ class Findings:
     def _add_bag(self, owner: int, table: pd.DataFrame) -> None:
         tops = np.argsort(-table["score"].to_numpy(), kind="stable")[:N_TOPS]
         self.tops[owner] = table.iloc[tops].to_dict("records")
-        if (
-            "x" in table
-            and (placed := np.isfinite(xy := table[["x", "y"]].to_numpy()).all(1)).any()
-        ):
+        xy = table.reindex(columns=["x", "y"]).to_numpy(float)
+        if (placed := np.isfinite(xy).all(axis=1)).any():
             row, pixels = self.bags.offsets[owner], int((PIXELS / len(self.shown)) ** 0.5)
             patch = slide_at(self.bags, row)[0].patch_side if has_tiles(self.bags) else None
             grid = Grid.around(xy[placed], max(8, min(MAX_SIDE, pixels)), patch)
@@ -409,7 +410,7 @@ class Findings:
         counts += " bags were used in training, or have the id of a patient who was"
         return f"{counts}. The model's predictions for them {advice}"
 
-# %% ../../nbs/evaluation/08_findings.ipynb #f94791ad
+# %% ../../nbs/evaluation/08_findings.ipynb #54ba0f7f
 def check_explains(model: Any) -> None:
     """Raise a `ValueError` unless `model` is a fitted estimator of ours that scores instances."""
     name = type(model).__name__
@@ -437,10 +438,8 @@ def findings_of(model: Any, bags: BagsLike, y: Any = None, max_bags: int = MAX_B
     core, given = as_it_sees(model, bags)
     with already_said():
         seen = check_bags(given, core)
-    said, described = (
-        predictions_of(core, seen),
-        readable(model, bags) if steps_and_core(model)[0] else seen,
-    )
+    said = predictions_of(core, seen)
+    described = readable(model, bags) if steps_and_core(model)[0] else seen
     if not np.array_equal(described.sizes, seen.sizes):
         raise ValueError("The pipeline adds or drops instances, so they cannot be explained.")
     causal = said.target.causal

@@ -7,7 +7,7 @@ __all__ = ['TOWARDS', 'YES_OR_NO', 'Estimates', 'LEAST_DISTINCT', 'Target', 'tar
            'with_covariates', 'Predictions', 'already_said', 'predictions_of', 'trained_on', 'estimates', 'measure',
            'by_site', 'bag_metrics', 'instance_metrics', 'evaluate_fitted']
 
-# %% ../../nbs/evaluation/00_metrics.ipynb #b7ad3332
+# %% ../../nbs/evaluation/00_metrics.ipynb #8f4d2cf6
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -25,14 +25,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from ..core.covariates import covariates_of
 from ..core.estimator import BagClassifier, BagEstimator
-from stablemil.core.outcomes import (
-    Kind,
-    Numbers,
-    Survival,
-    check_outcome,
-    concordance,
-    grades_of,
-)
+from ..core.outcomes import Kind, Numbers, Survival, check_outcome, concordance, grades_of
 from stablemil.core.pipelines import (
     as_it_sees,
     causal_labels,
@@ -291,7 +284,7 @@ def by_site(table: pd.DataFrame, metrics: Callable[..., pd.DataFrame], *more: An
     sites = table.groupby("site", observed=True)
     return pd.concat({site: metrics(rows, *more) for site, rows in sites}, names=["site"])
 
-# %% ../../nbs/evaluation/00_metrics.ipynb #b83b7550
+# %% ../../nbs/evaluation/00_metrics.ipynb #5cde4b08
 def _auc(said: Predictions, members: Array) -> float:
     """`members` is (classes, bags), and true where the bag is of that class."""
     scores, has_chances = said.predicted, not np.isnan(said.predicted).all()
@@ -299,9 +292,9 @@ def _auc(said: Predictions, members: Array) -> float:
         scores = said.decisions.reshape(len(scores), -1)
     elif not has_chances:
         return np.nan
-    pairs = (
-        zip(members, scores.T, strict=True) if len(members) > 2 else [(members[1], scores.T[-1])]
-    )
+    if len(members) == 2:
+        return concordance(members[1], scores[:, -1])
+    pairs = zip(members, scores.T, strict=True)
     return float(np.mean([concordance(own, score) for own, score in pairs if own.any()]))
 
 

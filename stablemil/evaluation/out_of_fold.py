@@ -6,7 +6,7 @@
 __all__ = ['p_of', 'threshold_for', 'check_has_threshold', 'check_sensitivity', 'Design', 'OutOfFold', 'explain_folds',
            'cross_val_explain']
 
-# %% ../../nbs/evaluation/13_out_of_fold.ipynb #440f5682
+# %% ../../nbs/evaluation/13_out_of_fold.ipynb #2d670d6d
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from copy import copy
@@ -39,7 +39,7 @@ from ..data.bags import Array, Bags
 from . import report
 from .findings import Findings, Part, class_name, explain_in_parts
 from .intervals import SIGNIFICANT, as_table, difference, p_value
-from .metrics import Predictions, by_site, estimates, measure
+from .metrics import Estimates, Predictions, by_site, estimates, measure
 from .pictures import draw_shares, plot_performance, shares_height
 from stablemil.evaluation.protocols import (
     HeldOut,
@@ -126,14 +126,15 @@ def _at_sensitivity(held: HeldOut, sensitivity: float | None) -> tuple[Predictio
     chosen = np.where(chance >= thresholds, column, 1 - column)
     return replace(said, chosen=chosen), threshold_for(chance[positive], sensitivity)
 
-# %% ../../nbs/evaluation/13_out_of_fold.ipynb #1ae11033
+# %% ../../nbs/evaluation/13_out_of_fold.ipynb #ed844833
 def _added(held: HeldOut, sensitivity: float | None, n_jobs: int | None) -> tuple[Any, Any]:
     """The gain over the covariates alone, and the metrics of the three models."""
     study, method = held.plan.study, held.method
     without = replace(held.plan, study=study.without_covariates())
     models = {"covariates": of_covariates(held, n_jobs)}
     models |= cross_validate({"bags": method}, without, n_jobs, quiet=True) | {"both": held}
-    found, tables = {}, {}
+    found: dict[str, Estimates] = {}
+    tables = {}
     for name, model in models.items():
         said = _at_sensitivity(model, sensitivity)[0]
         found[name] = estimates(said.table(study.layout, study.y), said.target)
@@ -244,26 +245,16 @@ class OutOfFold:
     def _headline(self, name: str | None = None) -> list[str]:
         """A p-value above 0.05 does not show that there is no cause, and this must not say so."""
         target, p = self._calls.target, report.p_text(self.p_value)
-        subject, measured = (
-            report.subject(target, name),
-            report.measured(self.predictions, self.metrics),
-        )
-        nothing, rest = (
-            f"Nothing was found that predicts {subject}",
-            report.tally(self.predictions, self.metrics, target),
-        )
+        subject, tables = report.subject(target, name), (self.predictions, self.metrics)
+        measured, rest = report.measured(*tables), report.tally(*tables, target)
+        nothing = f"Nothing was found that predicts {subject}"
         if self.added is not None:
-            known, metric = (
-                report.listed(self.design.covariates),
-                self.added.index[0].replace("auc", "AUC"),
-            )
+            known = report.listed(self.design.covariates)
+            metric = self.added.index[0].replace("auc", "AUC")
             gain = f"a gain in {metric} of {report.stated(self.added.iloc[0])}, {p}"
             if not self._found:
-                return [
-                    f"{nothing} beyond {known}: {gain}.",
-                    f"With the covariates: {measured}.",
-                    *rest,
-                ]
+                first = f"{nothing} beyond {known}: {gain}."
+                return [first, f"With the covariates: {measured}.", *rest]
             whole = f"Predicting {subject}: {measured}, covariates included."
             return [whole, f"Over {known} alone, that is {gain}.", *rest]
         if not self._found:

@@ -8,7 +8,7 @@ __all__ = ['Split', 'MOST_BANDS', 'Methods', 'strata_of', 'make_folds', 'sees_te
            'cross_validate', 'of_covariates', 'say_if_unused', 'results_table', 'cross_validate_bags',
            'leave_one_site_out']
 
-# %% ../../nbs/evaluation/02_protocols.ipynb #3aeabf74
+# %% ../../nbs/evaluation/02_protocols.ipynb #aecd7597
 import time
 import warnings
 from collections import Counter
@@ -288,6 +288,7 @@ def check_study(
     check_sites_differ_from_labels(whole.sites, outcome)
     layout, leaks = _screened(methods, whole, outcome)
     grades: Any = grades_of(y)
+    named = among(groups, given, rows, "group")
     marks = None if instance_labels is None else check_instance_labels(instance_labels, given)
     return Study(
         listed if isinstance(listed, Listed) and layout is whole else layout,
@@ -295,9 +296,7 @@ def check_study(
         kind,
         grades[rows].remove_unused_categories() if kind == "grades" else as_given(outcome),
         outcome,
-        None
-        if groups is None
-        else check_per_bag(among(groups, given, rows, "group"), layout, "group"),
+        None if named is None else check_per_bag(named, layout, "group"),
         marks and [marks[row] for row in rows],
         causal,
         leaks,
@@ -461,7 +460,7 @@ def _own_margins(model: Any, bags: Bags) -> Array:
     with already_said():
         return _centred(core._all_margins(seen, fixed))
 
-# %% ../../nbs/evaluation/02_protocols.ipynb #e46639b6
+# %% ../../nbs/evaluation/02_protocols.ipynb #1c90ac62
 def _scores(model: Any, study: Study, test: Array) -> tuple[Predictions, dict[str, float]]:
     layout, bags = outline(subset(study.bags, test), strict=False)
     marks = study.instance_labels and [study.instance_labels[i] for i in test]
@@ -482,32 +481,26 @@ def _run(name: str, method: Any, study: Study, fold: Fold, keep_model: bool) -> 
         given = subset(study.bags, train), y, known, subset(study.bags, fold.test)
         model = fit_copy(method, *given, fold.seed)
         fitting, fit = time.perf_counter() - start, Fit(model if keep_model else None, [], [], [])
-        last = model[-1] if isinstance(model, Pipeline) else model
+        last, core = model[-1] if isinstance(model, Pipeline) else model, steps_and_core(model)[1]
         for key, test in fold.parts:
             start = time.perf_counter()
             said, scores = _scores(model, study, test)
-            row = {
-                "method": name,
-                **key,
-                **scores,
-                "seconds": fitting + time.perf_counter() - start,
-            }
+            row = {"method": name} | key | scores
+            row["seconds"] = fitting + time.perf_counter() - start
             row |= {"n_train": len(train), "n_test": len(test)}
             row["sees_test_features"] = sees_test_features(method)
             if hasattr(last, "best_params_"):
                 row["best_params"] = last.best_params_
             fit.rows.append(row)
             fit.predictions.append(said)
-            if study.layout.covariates is not None and hasattr(
-                steps_and_core(model)[1], "covariates_"
-            ):
+            if study.layout.covariates is not None and hasattr(core, "covariates_"):
                 fit.margins.append(_own_margins(model, subset(study.bags, test)))
     except Exception as error:
         error.add_note(f"In the run { {'method': name} | fold.parts[0][0] }.")
         raise
     return fit
 
-# %% ../../nbs/evaluation/02_protocols.ipynb #39cb04de
+# %% ../../nbs/evaluation/02_protocols.ipynb #ad5b45dd
 @dataclass(frozen=True)
 class Repeat:
     """Each bag of a study, as predicted by the model of its fold."""
@@ -521,28 +514,24 @@ class Repeat:
 def _pooled(folds: list[Fold], fits: list[Fit]) -> Repeat:
     tests = [(number, test) for number, fold in enumerate(folds) for _, test in fold.parts]
     order = np.concatenate([test for _, test in tests]).argsort()
-    parts, target = (
-        [part for fit in fits for part in fit.predictions],
-        fits[0].predictions[0].target,
-    )
+    parts = [part for fit in fits for part in fit.predictions]
 
     def joined(values: Iterable[Array]) -> Array:
         return np.concatenate(list(values))[order]
 
     by_fold = (np.concatenate([part.predicted for part in fit.predictions]) for fit in fits)
     said = Predictions(
-        target,
-        joined(map(_centred, by_fold) if target.kind == "survival" else by_fold),
+        parts[0].target,
+        joined(map(_centred, by_fold) if parts[0].target.kind == "survival" else by_fold),
         joined(part.chosen for part in parts),
         joined(part.unfamiliar for part in parts),
     )
     margins = [part for fit in fits for part in fit.margins]
     numbers = joined(np.full(len(test), number) for number, test in tests)
-    return Repeat(
-        [fit.model for fit in fits], numbers, said, joined(margins) if margins else said.strengths
-    )
+    scores = joined(margins) if margins else said.strengths
+    return Repeat([fit.model for fit in fits], numbers, said, scores)
 
-# %% ../../nbs/evaluation/02_protocols.ipynb #1086307d
+# %% ../../nbs/evaluation/02_protocols.ipynb #a0ab74e0
 @dataclass(frozen=True)
 class HeldOut:
     """One method's fits under a plan, for each repeat and fold."""
@@ -568,20 +557,21 @@ class HeldOut:
         """The metrics of all held-out bags together, as means over the repeats."""
         study, said = self.plan.study, (repeat.predictions for repeat in self.repeats)
         found = [estimates(each.table(study.layout, study.y), each.target) for each in said]
-        return {
-            name: mean_of([each[name] for each in found], independent=False) for name in found[0]
-        }
+        return {k: mean_of([each[k] for each in found], independent=False) for k in found[0]}
 
-# %% ../../nbs/evaluation/02_protocols.ipynb #731f866d
+# %% ../../nbs/evaluation/02_protocols.ipynb #cfc77219
 def _agreed(name: str, held: HeldOut, n_jobs: int | None) -> HeldOut:
     guesses = [[tuple(fit.predictions[0].target.causal) for fit in fits] for fits in held.fits]
     ((usual, _),) = Counter(chain(*guesses)).most_common(1)
     odd = [(r, f) for r, own in enumerate(guesses) for f, guess in enumerate(own) if guess != usual]
+    if not odd:
+        return held
     given = name, told(held.method, list(usual)), held.plan.study.usable_by(held.method)
-    again = [(*given, held.plan.repeats[r][f], True) for r, f in odd]
-    for (r, f), fit in zip(odd, spread(_run, again, n_jobs) if odd else (), strict=True):
-        held.fits[r][f] = fit
-    return held
+    work = ((*given, held.plan.repeats[r][f], True) for r, f in odd)
+    fits = [list(own) for own in held.fits]
+    for (r, f), fit in zip(odd, spread(_run, work, n_jobs), strict=True):
+        fits[r][f] = fit
+    return replace(held, fits=fits)
 
 
 def cross_validate(
@@ -597,8 +587,9 @@ def cross_validate(
         for name, method in methods.items()
         for fold in chain(*plan.repeats)
     )
+    found = {}
     with already_said() if quiet else nullcontext():
-        fits, found = iter(list(spread(_run, work, n_jobs))), {}
+        fits = iter(list(spread(_run, work, n_jobs)))
         for name, method in methods.items():
             held = HeldOut(method, plan, [[next(fits) for _ in folds] for folds in plan.repeats])
             found[name] = _agreed(name, held, n_jobs) if pool else held

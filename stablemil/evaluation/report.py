@@ -353,7 +353,7 @@ def _annotations(found: Findings, row: int) -> dict[str, Any]:
     names = sorted(cells, key=lambda name: name not in found.categories)
     return {name: cells[name] for name in names if pd.isna(cells[name]) is not True}
 
-# %% ../../nbs/evaluation/06_report.ipynb #1933ef25
+# %% ../../nbs/evaluation/06_report.ipynb #4c486a11
 def write_page(
     found: Findings, path: str | PathLike[str], title: str, notes: Iterable[str], **study: Any
 ) -> None:
@@ -373,11 +373,8 @@ def write_page(
         own = [each for each in examples if each["owner"] == owner]
         closeups[owner] = _closeup(found, owner, own, scales[found.leading[owner]])
     tops = [each["row"] for owner in closeups for each in found.tops[owner]]
-    images, unshown = {}, []
-    if tops:
-        images, unshown = pictures.pictures_of(
-            found.bags, [each["row"] for each in examples] + tops
-        )
+    rows = [each["row"] for each in examples] + tops
+    images, unshown = pictures.pictures_of(found.bags, rows) if rows else ({}, [])
     write(
         "report.html",
         path,
