@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from . import images
-from .core.pipelines import entrance, layers
 from .data.bags import READ_WITH, Array, Bags
 from .data.files.cytometry import fcs_files
 from .data.files.reading import Reading, read_file
@@ -97,10 +96,10 @@ def _with_features(source: Any, options: dict[str, Any], first: Any) -> Reading:
     return reading
 
 
-def _as_before(source: Any, options: dict[str, Any], model: Any, recipe: dict[str, Any]) -> Reading:
-    first = entrance(model)
+def _as_before(source: Any, options: dict[str, Any], first: Any, core: Any) -> Reading:
+    recipe = getattr(first, "recipe_", None) or {}
     raw = _raw_options(first, recipe, source)
-    options = _merged(raw, _clinical_options(layers(model)[-1], options), options)
+    options = _merged(raw, _clinical_options(core, options), options)
     *hopeful, last = _recalled(recipe if raw else {}, options.get("labels") is not None)
     for columns in [] if isinstance(source, Path) and source.is_fifo() else hopeful:
         with suppress(NoColumnError):
@@ -119,7 +118,12 @@ def read(source: Any, model: Any = None, **options: Any) -> Reading:
     - `model`: a fitted estimator or pipeline. The bags then get its layer, transform, encoder,
       pooling and covariates, and labels or patients that some bags lack are left out.
     """
-    recipe = {} if model is None else getattr(entrance(model), "recipe_", None) or {}
+    first = core = None
+    if model is not None:
+        from stablemil.core.pipelines import entrance, layers  # slow, and `info` needs neither
+
+        first, core = entrance(model), layers(model)[-1]
+    recipe = getattr(first, "recipe_", None) or {}
     source = Path(source).expanduser() if isinstance(source, str | os.PathLike) else source
     if recipe.get("kind") == "images" and isinstance(source, Path) and images.holds_images(source):
         own = {n: options.pop(n) for n in (*_FOR_IMAGES, "encoder", "device") if n in options}
@@ -130,7 +134,7 @@ def read(source: Any, model: Any = None, **options: Any) -> Reading:
             raise ValueError(f"{option(name, value)} is for raw images and their model.")
     if model is None:
         return read_file(source, **options)
-    reading = _as_before(source, options, model, recipe)
+    reading = _as_before(source, options, first, core)
     return reading.pooled() if needs_pooling(reading.bags, recipe) else reading
 
 

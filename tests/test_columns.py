@@ -196,3 +196,11 @@ def test_counts_under_those_names_stay_features(names):
     counts = np.random.default_rng(0).poisson(3, (2, N_BAGS * SIZE))
     bags = read_file(saved(tiles().assign(**dict(zip(names, counts, strict=True))))).bags
     assert list(bags.feature_names) == [*FEATURES, *names]
+
+
+@pytest.mark.parametrize("ids", [("001", "Müller"), ("1", "Müller"), ("001", "000")])
+def test_ids_in_a_small_table_without_a_header_are_not_taken_for_labels(ids, tmp_path):
+    rows = "{0},1,1.5,0.5\n{0},1,-2.25,0.5\n{1},0,0.125,1.5\n{1},0,3.5,2.5\n".format(*ids)
+    (tmp_path / "t.csv").write_text(rows, encoding="utf-8")
+    bags, y = read_bags("t.csv")
+    assert (bags.ids.tolist(), y.tolist()) == (list(ids), [1, 0])

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..bags import Array
@@ -37,6 +38,7 @@ from stablemil.data.files.rows import (
     is_text,
     plain_numbers,
     tidy,
+    without_gaps,
     written_numbers,
 )
 from stablemil.data.files.tables import (
@@ -615,8 +617,11 @@ LABEL_WORDS = (
 def _look_like_labels(table: Table, position: int) -> bool:
     cells = table.cells(position)
     if content(cells) == "numbers":
-        numbers = written_numbers(pc.unique(cells), ".")
-        return bool(np.isin(numbers[~np.isnan(numbers)], (-1, 0, 1)).all())
+        given = pd.unique(without_gaps(table.values(position)))
+        texts = [str(value) for value in given if value is not None]
+        numbers = written_numbers(pa.array(texts, pa.string()), ".")
+        is_padded = any(re.match(r"0\d", text) for text in texts)  # as the id 001 is
+        return bool(np.isin(numbers, (-1, 0, 1)).all()) and not is_padded
     return position == -1 or bool(pc.any(pc.match_substring_regex(cells, LABEL_WORDS)).as_py())
 
 # %% ../../../nbs/data/files/09_roles.ipynb #12e66ff0
