@@ -31,18 +31,18 @@ def real_slide():
 
 def speed(device, rounds=3):
     """The two take turns, so that a busy machine slows both. Neither counts loading the network."""
-    from stablemil.images.embedding import BATCH_SIZE, embed_all, recipe_of, settings_of
+    from stablemil.images.embedding import BATCH_SIZE, embed_all
     from stablemil.images.encoders import load_encoder
 
-    encoder = load_encoder(ENCODER, device)
-    recipe = recipe_of(encoder, settings_of(TILE, 0.5, keep_blank=False))
+    settings = {"tile": TILE, "mpp": 0.5, "keep_blank": False, "cropped": False}
+    encoder = load_encoder(ENCODER, device, settings)
     slides = {f"copy{number}": real_slide() for number in range(3)}
     batch = np.random.default_rng(0).integers(256, size=(BATCH_SIZE, 3, TILE, TILE), dtype=np.uint8)
     encoder.encode(batch)
     for _ in range(rounds):
         with tempfile.TemporaryDirectory() as folder:
             clocks = [(time.perf_counter(), time.process_time())]
-            n = embed_all(slides, Path(folder), encoder, recipe, BATCH_SIZE, False).n_tiles
+            n = embed_all(slides, Path(folder), encoder, None, False, progress=False).n_tiles
             clocks.append((time.perf_counter(), time.process_time()))
         for start in range(0, n, BATCH_SIZE):
             encoder.encode(batch[: n - start])

@@ -106,7 +106,6 @@ website:
               - data/10_image_bags.ipynb
               - data/13_cohorts.ipynb
               - images/01_reading.ipynb
-              - images/02_finding.ipynb
               - images/03_tiling.ipynb
               - images/04_encoders.ipynb
               - images/06_embedding.ipynb

@@ -124,7 +124,7 @@ def test_a_timm_model_is_used_as_its_card_says_by_name_and_from_a_copy(name, she
         expected = torch.cat([expected[:, 0], patches.mean(1)], dim=1)
 
     short = name.partition("/")[2].upper()
-    assert load_encoder(short).tile == (256 if "UNI" in name else 224)
+    assert load_encoder(short).recipe["tile"] == (256 if "UNI" in name else 224)
     bags = features(short, tile=224)
     assert bags.recipe["encoder"] == name
     copy = shutil.copytree(shelf / name, "weights")

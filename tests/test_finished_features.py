@@ -13,7 +13,7 @@ from PIL import Image
 
 from stablemil import load, read_bags
 from stablemil.data.slides import Slide
-from stablemil.images import bags_for, embed, embedding, finding
+from stablemil.images import bags_for, embed, embedding, tiling
 from stablemil.images.tiling import find_source, read_tiles
 
 pytest.importorskip("timm", reason='needs pip install "stablemil[images]"')
@@ -155,8 +155,8 @@ def test_other_settings_replace_nothing_even_when_asked():
 
 
 def test_a_copy_is_known_by_its_bytes_and_an_edit_between_the_samples_too(monkeypatch):
-    monkeypatch.setattr(finding, "_SAMPLES", 1)
-    monkeypatch.setattr(finding, "_SAMPLE_BYTES", 8)
+    monkeypatch.setattr(tiling, "_SAMPLES", 1)
+    monkeypatch.setattr(tiling, "_SAMPLE_BYTES", 8)
     run(batch("images"))
     monkeypatch.setattr(embedding, "_tiling_of", None)
     shutil.copytree("images", "copy", copy_function=shutil.copyfile)

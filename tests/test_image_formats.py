@@ -17,8 +17,7 @@ from stablemil.cli import app
 from stablemil.data.slides import Slide
 from stablemil.images import bags_for, embed
 from stablemil.images.encoders import write_toy_encoder
-from stablemil.images.finding import find_images
-from stablemil.images.reading import ImageError, cut_out, open_image
+from stablemil.images.reading import ImageError, cut_out, find_images, open_image
 from stablemil.images.tiling import read_tiles, tile_image
 
 imagecodecs, pydicom, tifffile, _ = (

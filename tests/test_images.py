@@ -223,13 +223,15 @@ def test_the_command_goes_on_past_a_damaged_slide_and_then_fails(images, toy, mo
     assert read_bags("out")[0].recipe["mpp"] is None
 
 
-def with_encode(monkeypatch, toy, encode):
-    real = load_encoder(toy)
-    changed = replace(real, encode=lambda batch: encode(real.encode, batch))
-    monkeypatch.setattr(embedding, "load_encoder", lambda *_: changed)
+def with_encode(monkeypatch, encode):
+    def changed(*arguments):
+        real = load_encoder(*arguments)
+        return replace(real, encode=lambda batch: encode(real.encode, batch))
+
+    monkeypatch.setattr(embedding, "load_encoder", changed)
 
 
-def test_an_interrupted_run_resumes_and_a_changed_image_is_done_again_if_asked(images, run, toy):
+def test_an_interrupted_run_resumes_and_a_changed_image_is_done_again_if_asked(images, run):
     for seed, name in enumerate("abc"):
         save(images / f"{name}.bmp", noise(seed))
     features, batches = images.parent / "features", iter(range(4))
@@ -240,7 +242,7 @@ def test_an_interrupted_run_resumes_and_a_changed_image_is_done_again_if_asked(i
         return encode(batch)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        with_encode(patch, toy, until_interrupted)
+        with_encode(patch, until_interrupted)
         run(batch_size=2)
     assert os.listdir(features) == ["a.h5"]
     (features / ".0123abcd.b.h5").write_text("left by a kill")
@@ -251,7 +253,7 @@ def test_an_interrupted_run_resumes_and_a_changed_image_is_done_again_if_asked(i
     assert_allclose(stored(features / "b.h5"), stored(features / "a.h5"), atol=1e-5)
 
 
-def test_the_next_slide_is_read_while_this_one_is_encoded(images, run, toy, monkeypatch):
+def test_the_next_slide_is_read_while_this_one_is_encoded(images, run, monkeypatch):
     save(images / "a.png", noise())
     save(images / "b.png", noise())
     encoding, opened = threading.Event(), threading.Event()
@@ -267,7 +269,7 @@ def test_the_next_slide_is_read_while_this_one_is_encoded(images, run, toy, monk
         return encode(batch)
 
     monkeypatch.setattr(embedding, "tile_image", opening)
-    with_encode(monkeypatch, toy, waiting)
+    with_encode(monkeypatch, waiting)
     assert run().n_tiles == 12
 
 
@@ -365,7 +367,7 @@ def test_a_missing_extra_gives_the_line_that_installs_it(images, run, monkeypatc
 
 def test_the_command_and_the_package_import_nothing_heavy():
     heavy = "{'torch', 'timm', 'openslide', 'tifffile'} & set(sys.modules)"
-    code = f"import sys, stablemil.cli, stablemil.images.finding; assert not {heavy}"
+    code = f"import sys, stablemil.cli, stablemil.images.reading; assert not {heavy}"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

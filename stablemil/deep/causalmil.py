@@ -6,8 +6,9 @@
 __all__ = ['STANDARD', 'ABLATIONS', 'Gaussian', 'GaussianLayer', 'CausalNetwork', 'CausalMIL', 'shared_posterior', 'MIVAENetwork',
            'MIVAE']
 
-# %% ../../nbs/deep/09_causalmil.ipynb #8306a027
-from dataclasses import dataclass, field
+# %% ../../nbs/deep/09_causalmil.ipynb #0ef5846c
+from dataclasses import dataclass, field, fields
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import torch
@@ -16,14 +17,14 @@ from torch import Tensor, nn
 from ..core.estimator import BagClassifier
 from ..core.kernels import Segments
 from ..core.several_classes import Treatment, side_by_side
-from ..core.validation import BagsLike, check_choice, check_positive
+from ..core.validation import BagsLike, check_positive
 from ..data.bags import Array, Bags
 from .estimator import DeepEstimator, check_weights, with_shared_settings
 from .networks import Encoder
 from .pooling import MaxPooled, logit_layer, training_margins
 from .training import BagNetwork, Batch, Losses
 
-# %% ../../nbs/deep/09_causalmil.ipynb #5155b534
+# %% ../../nbs/deep/09_causalmil.ipynb #5fa28654
 @dataclass(frozen=True)
 class Gaussian:
     mean: Tensor
@@ -42,9 +43,8 @@ class Gaussian:
     def kl(self, other: "Gaussian") -> Tensor:
         """The divergence from `other`, for each coordinate."""
         ratio = self.log_variance - other.log_variance
-        return (
-            ratio.exp() - ratio - 1 + (self.mean - other.mean).square() / other.log_variance.exp()
-        ) / 2
+        spread = ratio.exp() - ratio - 1
+        return (spread + (self.mean - other.mean).square() / other.log_variance.exp()) / 2
 
 
 STANDARD = Gaussian(torch.tensor(0.0), torch.tensor(0.0))
@@ -61,28 +61,17 @@ class GaussianLayer(nn.Linear):
         mean, log_variance = self(h).chunk(2, dim=1)
         return Gaussian(mean, log_variance.clamp(-12, 8))
 
-# %% ../../nbs/deep/09_causalmil.ipynb #fa9bc415
+# %% ../../nbs/deep/09_causalmil.ipynb #81e9bb86
 class CausalNetwork(MaxPooled):
-    def __init__(
-        self, encoder: Encoder, decoder: nn.Module, settings: "CausalMIL", vote_weight: float = 0
-    ) -> None:
-        super().__init__(vote_weight)
-        self.encoder = encoder
+    def __init__(self, encoder: Encoder, decoder: nn.Module, settings: "CausalMIL") -> None:
+        super().__init__(encoder)
         self.decoder = decoder
+        own = {each.name: getattr(settings, each.name) for each in fields(settings)}
+        self.settings = SimpleNamespace(**own)  # a copy, which `set_params` does not reach
         size = settings.latent_size
         self.posterior = GaussianLayer(encoder.width, size, start=-4)
         self.bag_prior = GaussianLayer(encoder.width, 1 if settings.prior == "scalar" else size)
         self.classifier = logit_layer(size)
-        self.weights = (
-            settings.reconstruction_weight,
-            settings.kl_weight,
-            settings.classifier_weight,
-        )
-        self.conditional, self.targeted = (
-            settings.prior != "standard",
-            settings.decode == "selected",
-        )
-        self.sampled_kl = settings.sampled_kl
 
     def latents(self, x: Tensor) -> Tensor:
         return self.posterior.gaussian(self.encoder(x)).mean
@@ -92,27 +81,23 @@ class CausalNetwork(MaxPooled):
 
     def prior(self, h: Tensor, bags: Segments) -> Gaussian:
         p = self.bag_prior.gaussian(bags.mean(h))
-        return p if self.conditional else Gaussian(p.mean * 0, p.log_variance * 0)
+        return Gaussian(p.mean * 0, p.log_variance * 0) if self.settings.prior == "standard" else p
 
     def losses(self, batch: Batch) -> tuple[Losses, Tensor]:
-        (rho, beta, alpha) = self.weights
+        s = self.settings
+        rho, beta, alpha = s.reconstruction_weight, s.kl_weight, s.classifier_weight
         h = self.encoder(batch.x)
-        q = self.posterior.gaussian(h)
-        p = self.prior(h, batch.bags)
+        q, p = self.posterior.gaussian(h), self.prior(h, batch.bags)
         z = q.sample() if beta else q.mean
         logits = self.classifier(z)[:, 0]
         # `argmax` gives rows of the batch, not positions within a bag.
-        rows = batch.bags.argmax(logits.detach().nan_to_num()) if self.targeted else slice(None)
-        q = q[rows]
-        z = z[rows]
-        own = p[batch.bags.owners[rows]]
-        kl = q.log_density(z) - own.log_density(z) if self.sampled_kl else q.kl(own)
+        rows = slice(None) if s.decode == "all" else batch.bags.argmax(logits.detach().nan_to_num())
+        q, z, own = q[rows], z[rows], p[batch.bags.owners[rows]]
+        kl = q.log_density(z) - own.log_density(z) if s.sampled_kl else q.kl(own)
         losses = self.classify(logits, batch)
-        losses["reconstruction"] = (self.decoder(z) - batch.x[rows]).square().mean()
+        error = losses["reconstruction"] = (self.decoder(z) - batch.x[rows]).square().mean()
         losses["kl"] = kl.sum(1).mean() + p.kl(STANDARD).mean()
-        losses["loss"] = (
-            rho * losses["reconstruction"] + beta * losses["kl"] + alpha * losses["loss"]
-        )
+        losses["loss"] = rho * error + beta * losses["kl"] + alpha * losses["loss"]
         return losses, logits
 
 # %% ../../nbs/deep/09_causalmil.ipynb #6276d50f
@@ -132,7 +117,7 @@ _PAPER: dict[str, Any] = {
     "screen": False,
 }
 
-# %% ../../nbs/deep/09_causalmil.ipynb #4c45b877
+# %% ../../nbs/deep/09_causalmil.ipynb #161626e8
 @with_shared_settings
 @dataclass(kw_only=True, eq=False, repr=False)
 class CausalMIL(DeepEstimator, BagClassifier):
@@ -176,14 +161,9 @@ class CausalMIL(DeepEstimator, BagClassifier):
 
     def _network(self) -> BagNetwork:
         check_positive(latent_size=self.latent_size, whole=True)
-        check_choice("prior", self.prior, ("coordinate", "scalar", "standard"))
-        check_choice("decode", self.decode, ("selected", "all"))
-        check_choice("sampled_kl", self.sampled_kl, (True, False))
         check_weights(reconstruction_weight=self.reconstruction_weight, kl_weight=self.kl_weight)
         check_weights(classifier_weight=self.classifier_weight)
-        return CausalNetwork(
-            self._encoder(), self._decoder(self.latent_size), self, self.vote_weight_
-        )
+        return CausalNetwork(self._encoder(), self._decoder(self.latent_size), self)
 
     def treatment(self, bags: BagsLike) -> Treatment:
         """A function from candidates to the margins of `bags` with each candidate added."""
@@ -227,11 +207,11 @@ def shared_posterior(proposals: Gaussian, bags: Segments) -> Gaussian:
     """One Gaussian per bag, from one per instance."""
     return Gaussian(bags.mean(proposals.mean), bags.mean(proposals.log_variance.exp()).log())
 
-# %% ../../nbs/deep/09_causalmil.ipynb #95f9b28a
+# %% ../../nbs/deep/09_causalmil.ipynb #162a21be
 class MIVAENetwork(BagNetwork):
     def __init__(self, encoder: Encoder, decoder: nn.Module, size: int, weight: float) -> None:
-        super().__init__()
-        self.encoder, self.decoder, self.weight = encoder, decoder, weight
+        super().__init__(encoder)
+        self.decoder, self.weight = decoder, weight
         self.own, self.shared = (GaussianLayer(encoder.width, size, start=-4) for _ in range(2))
         self.label_prior = GaussianLayer(1, size)
         self.classifier = nn.Sequential(nn.Linear(2 * size, 128), nn.ReLU(), logit_layer(128))

@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['Shape', 'N_FEATURES', 'PUBLISHED', 'network_shape', 'image_encoder', 'dense_layers', 'default_encoder',
            'default_decoder', 'gains_from_bfloat16', 'Encoder', 'grey_encoder', 'grey_decoder', 'colon_encoder',
-           'colon_decoder', 'coloured_encoder', 'coloured_decoder', 'Published']
+           'colon_decoder', 'coloured_encoder', 'coloured_decoder', 'Pair', 'pair_for']
 
-# %% ../../nbs/deep/00_networks.ipynb #a327471d
+# %% ../../nbs/deep/00_networks.ipynb #8369d0df
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
-from math import prod
+from math import ceil, prod
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +30,7 @@ def network_shape(shape: Shape) -> Shape:
         )
     return (1, *shape) if len(shape) == 2 else shape if len(shape) == 3 else (prod(shape),)
 
-# %% ../../nbs/deep/00_networks.ipynb #a25cdecf
+# %% ../../nbs/deep/00_networks.ipynb #7ad23021
 N_FEATURES = 128
 
 
@@ -44,9 +45,7 @@ def image_encoder(shape: Shape) -> nn.Sequential:
         stride = 2 if depth or max(height, width) >= 16 else 1  # a tiny image has little to spare
         convolution = nn.Conv2d(channels, out, kernel, stride, kernel // 2, bias=False)
         layers += [convolution, nn.BatchNorm2d(out), nn.ReLU(inplace=True)]
-        channels = out
-        height = -(-height // stride)
-        width = -(-width // stride)
+        channels, height, width = out, ceil(height / stride), ceil(width / stride)
     dense = nn.Linear(channels * height * width, N_FEATURES)
     return nn.Sequential(*layers, nn.Flatten(), dense, nn.BatchNorm1d(N_FEATURES), nn.ReLU())
 
@@ -153,10 +152,10 @@ def coloured_decoder(latent_size: int) -> nn.Sequential:
         *(nn.ConvTranspose2d(32, 3, 3, 2, 1, output_padding=1), nn.Sigmoid()),  # 28 x 28
     )
 
-# %% ../../nbs/deep/00_networks.ipynb #595bd7d2
+# %% ../../nbs/deep/00_networks.ipynb #0bd39f84
 @dataclass(frozen=True)
-class Published:
-    """A pair of networks for instances of one shape."""
+class Pair:
+    """What builds an encoder and a decoder for instances of one shape."""
 
     shape: Shape
     encoder: Callable[[], nn.Module]
@@ -165,7 +164,18 @@ class Published:
 
 
 PUBLISHED = {
-    "grey": Published((1, 28, 28), grey_encoder, grey_decoder, True),
-    "colon": Published((3, 27, 27), colon_encoder, colon_decoder, False),
-    "coloured": Published((3, 28, 28), coloured_encoder, coloured_decoder, True),
+    "grey": Pair((1, 28, 28), grey_encoder, grey_decoder, True),
+    "colon": Pair((3, 27, 27), colon_encoder, colon_decoder, False),
+    "coloured": Pair((3, 28, 28), coloured_encoder, coloured_decoder, True),
 }
+
+
+def pair_for(encoder: str | nn.Module, shape: Shape) -> Pair:
+    """The published networks that `encoder` names, or else the default ones."""
+    for name, pair in PUBLISHED.items():
+        if encoder == name and pair.shape != shape:
+            raise ValueError(f"The {name} encoder takes {pair.shape}, not {shape}.")
+        if encoder in (name, "paper") and pair.shape == shape:
+            return pair
+    builders = partial(default_encoder, shape), partial(default_decoder, shape=shape)
+    return Pair(shape, *builders, False)

@@ -7,10 +7,10 @@ __all__ = ['SOFT_UNTIL', 'Kernel', 'MAX_KEYS', 'training_margins', 'MaxPooled', 
            'SupervisedNet', 'AttentionHead', 'AttentionNetwork', 'AttentionMIL', 'AttentionMILRegressor',
            'AttentionMILSurvival', 'affinity', 'SelfAttention', 'KernelAttentionNetwork', 'KernelAttentionMIL']
 
-# %% ../../nbs/deep/06_pooling.ipynb #3b8d0d54
+# %% ../../nbs/deep/06_pooling.ipynb #5e4dff8d
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -46,16 +46,15 @@ def _calibrating_shift(margins: Array, positive: Array) -> float:
     reach = np.abs(margins).max() + 40
     return float(brentq(lambda b: expit(margins + b).mean() - positive.mean(), -reach, reach))
 
-# %% ../../nbs/deep/06_pooling.ipynb #159e2d22
+# %% ../../nbs/deep/06_pooling.ipynb #86d337f6
 class MaxPooled(BagNetwork):
     """A network that describes an instance by its logit, and a bag by the largest."""
 
     classifier: nn.Linear
 
-    def __init__(self, vote_weight: float) -> None:
-        super().__init__()
-        self.vote_weight = vote_weight
-        self.votes = Votes()
+    def __init__(self, encoder: Encoder) -> None:
+        super().__init__(encoder)
+        self.votes = Votes()  # saved models hold these weights, even if they are not used
 
     def pool(self, described: Tensor, bags: Segments) -> tuple[Tensor, Tensor]:
         return bags.max(described[:, 0]), described[:, 0]
@@ -73,16 +72,15 @@ class MaxPooled(BagNetwork):
 
 
 def logit_layer(width: int) -> nn.Linear:
-    """A linear layer that starts by calling instances ordinary, as most are."""
+    """A linear layer that starts by taking instances for ordinary, as most are."""
     layer = nn.Linear(width, 1)
     nn.init.constant_(layer.bias, -2)
     return layer
 
-# %% ../../nbs/deep/06_pooling.ipynb #f2749e90
+# %% ../../nbs/deep/06_pooling.ipynb #c1f0bb89
 class MiNetwork(MaxPooled):
-    def __init__(self, encoder: Encoder, vote_weight: float = 0) -> None:
-        super().__init__(vote_weight)
-        self.encoder = encoder
+    def __init__(self, encoder: Encoder) -> None:
+        super().__init__(encoder)
         self.classifier = logit_layer(encoder.width)
 
     def describe(self, x: Tensor) -> Tensor:
@@ -92,7 +90,7 @@ class MiNetwork(MaxPooled):
         logits = self.describe(batch.x)[:, 0]
         return self.classify(logits, batch), logits
 
-# %% ../../nbs/deep/06_pooling.ipynb #4f35bd0f
+# %% ../../nbs/deep/06_pooling.ipynb #4520c2b0
 @with_shared_settings
 @dataclass(kw_only=True, eq=False, repr=False)
 class MiNet(DeepEstimator, BagClassifier):
@@ -107,7 +105,7 @@ class MiNet(DeepEstimator, BagClassifier):
     _has_effects = True
 
     def _network(self) -> BagNetwork:
-        return MiNetwork(self._encoder(), self.vote_weight_)
+        return MiNetwork(self._encoder())
 
     def treatment(self, bags: BagsLike) -> Treatment:
         """A function from candidates to the margins of `bags` with each candidate added."""
@@ -169,11 +167,11 @@ class AttentionHead(nn.Module):
         hidden = self.V(h).tanh() if self.U is None else self.V(h).tanh() * self.U(h).sigmoid()
         return torch.cat([self.w(hidden), self.c(h)], dim=1)
 
-# %% ../../nbs/deep/06_pooling.ipynb #3433ebf4
+# %% ../../nbs/deep/06_pooling.ipynb #b4b2c59f
 class AttentionNetwork(BagNetwork):
     def __init__(self, encoder: Encoder, size: int, gated: bool) -> None:
-        super().__init__()
-        self.encoder = encoder
+        super().__init__(encoder)
+        check_positive(attention_size=size, whole=True)
         self.head = AttentionHead(encoder.width, size, gated)
 
     def describe(self, x: Tensor) -> Tensor:
@@ -208,11 +206,9 @@ class AttentionNetwork(BagNetwork):
     def witnesses(self, described: Tensor, bags: Segments) -> tuple[Tensor]:
         return (1 / bags.sum(self.attend(described, bags)[0] ** 2),)
 
-# %% ../../nbs/deep/06_pooling.ipynb #dc72a9a4
-def _attention_settings(model: Any) -> tuple[Encoder, int, bool]:
-    check_choice("gated", model.gated, (True, False))
-    check_positive(attention_size=model.attention_size, whole=True)
-    return model._encoder(), model.attention_size, model.gated
+# %% ../../nbs/deep/06_pooling.ipynb #0a14cf26
+def _attention_network(self: Any) -> BagNetwork:
+    return AttentionNetwork(self._encoder(), self.attention_size, self.gated)
 
 
 def _scores_or_weights(
@@ -227,7 +223,7 @@ def _scores_or_weights(
 
     return highest_scores(self._ask_each(bags, ask))
 
-# %% ../../nbs/deep/06_pooling.ipynb #4806cc62
+# %% ../../nbs/deep/06_pooling.ipynb #9ad2ca40
 @with_shared_settings
 @dataclass(kw_only=True, eq=False, repr=False)
 class AttentionMIL(DeepEstimator, BagClassifier):
@@ -242,16 +238,14 @@ class AttentionMIL(DeepEstimator, BagClassifier):
     pos_label: Any = None
 
     _has_effects = _takes_grades = True
+    _network = _attention_network
     instance_scores = _scores_or_weights
-
-    def _network(self) -> BagNetwork:
-        return AttentionNetwork(*_attention_settings(self))
 
     def treatment(self, bags: BagsLike) -> Treatment:
         """A function from candidates to the margins of `bags` with each candidate added."""
         return self._highest_margins(bags)
 
-# %% ../../nbs/deep/06_pooling.ipynb #6455ce00
+# %% ../../nbs/deep/06_pooling.ipynb #466818b9
 @with_shared_settings
 @dataclass(kw_only=True, eq=False, repr=False)
 class AttentionMILRegressor(DeepEstimator, BagRegressor):
@@ -263,12 +257,10 @@ class AttentionMILRegressor(DeepEstimator, BagRegressor):
     gated: bool = False
     attention_size: int = 128
 
+    _network = _attention_network
     instance_scores = _scores_or_weights
 
-    def _network(self) -> BagNetwork:
-        return AttentionNetwork(*_attention_settings(self))
-
-# %% ../../nbs/deep/06_pooling.ipynb #91142f54
+# %% ../../nbs/deep/06_pooling.ipynb #bf07c6b8
 @with_shared_settings
 @dataclass(kw_only=True, eq=False, repr=False)
 class AttentionMILSurvival(DeepEstimator, BagSurvival):
@@ -280,10 +272,8 @@ class AttentionMILSurvival(DeepEstimator, BagSurvival):
     gated: bool = False
     attention_size: int = 128
 
+    _network = _attention_network
     instance_scores = _scores_or_weights
-
-    def _network(self) -> BagNetwork:
-        return AttentionNetwork(*_attention_settings(self))
 
 # %% ../../nbs/deep/06_pooling.ipynb #9f03b54f
 Kernel = Literal["dot", "rbf", "inverse_quadratic", "module"]
@@ -298,7 +288,7 @@ def affinity(q: Tensor, k: Tensor, kernel: Kernel, alpha: Tensor) -> Tensor:
     r = (q.square().sum(1, keepdim=True) + k.square().sum(1) - 2 * q @ k.T).clamp(min=0)
     return (-alpha * r).exp() if kernel == "rbf" else 1 / (1 + alpha * r)
 
-# %% ../../nbs/deep/06_pooling.ipynb #99575947
+# %% ../../nbs/deep/06_pooling.ipynb #993ed519
 MAX_KEYS = 1024
 
 
@@ -317,8 +307,7 @@ class SelfAttention(nn.Module):
             if len(k) > MAX_KEYS:
                 ranks = torch.arange(MAX_KEYS, device=k.device) * len(k) // MAX_KEYS
                 chosen = k.square().sum(1).argsort()[ranks]
-                k = k[chosen]
-                v = v[chosen]
+                k, v = k[chosen], v[chosen]
             for rows in blocks(len(q), len(k), q.device):
                 mixed.append(affinity(q[rows], k, self.kernel, self.log_alpha.exp()).softmax(1) @ v)
         return h + self.gamma * torch.cat(mixed)
@@ -335,7 +324,7 @@ class KernelAttentionNetwork(AttentionNetwork):
     def logits(self, described: Tensor, bags: Segments) -> tuple[Tensor, Tensor]:
         return super().logits(self.head(self.mix(described, bags)), bags)
 
-# %% ../../nbs/deep/06_pooling.ipynb #728794b7
+# %% ../../nbs/deep/06_pooling.ipynb #67a587f5
 @with_shared_settings
 @dataclass(kw_only=True, eq=False, repr=False)
 class KernelAttentionMIL(DeepEstimator, BagClassifier):
@@ -356,5 +345,4 @@ class KernelAttentionMIL(DeepEstimator, BagClassifier):
     instance_scores = _scores_or_weights
 
     def _network(self) -> BagNetwork:
-        check_choice("kernel", self.kernel, get_args(Kernel))
-        return KernelAttentionNetwork(*_attention_settings(self), self.kernel)
+        return KernelAttentionNetwork(self._encoder(), self.attention_size, self.gated, self.kernel)

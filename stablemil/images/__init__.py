@@ -10,20 +10,20 @@ from typing import TYPE_CHECKING
 
 import lazy_loader
 
-# %% ../../nbs/images/index.ipynb #9d12a8c1
+# %% ../../nbs/images/index.ipynb #6c102817
 if TYPE_CHECKING:
     from stablemil.images.embedding import Embedded as Embedded
     from stablemil.images.embedding import bags_for as bags_for
     from stablemil.images.embedding import embed as embed
     from stablemil.images.embedding import features_for as features_for
-    from stablemil.images.finding import holds_images as holds_images
+    from stablemil.images.reading import holds_images as holds_images
     from stablemil.images.tiling import write_geojson as write_geojson
 else:
     __getattr__, __dir__, __all__ = lazy_loader.attach(
         __name__,
         submod_attrs={
             "embedding": ["Embedded", "embed", "bags_for", "features_for"],
-            "finding": ["holds_images"],
+            "reading": ["holds_images"],
             "tiling": ["write_geojson"],
         },
     )

@@ -6,7 +6,7 @@
 __all__ = ['DEFAULT_ENCODER', 'TILE', 'IMAGENET', 'BIOPTIMUS', 'CARDS', 'HUB_NAME', 'Network', 'PYTHON', 'Card', 'Encoder',
            'load_encoder', 'write_toy_encoder']
 
-# %% ../../nbs/images/04_encoders.ipynb #b9cce8ae
+# %% ../../nbs/images/04_encoders.ipynb #cac908f0
 import hashlib
 import json
 import re
@@ -25,6 +25,7 @@ from safetensors.torch import load_file, save_file
 from ..core.kernels import resolve_device
 from ..core.validation import warn_user
 from ..data.bags import Array
+from ..data.files.recipes import IMAGE_DEFAULTS
 from ..data.files.request import option, optional, some
 from ..data.files.writing import FilePath
 
@@ -119,7 +120,8 @@ def _fetch(place: Path | str, *files: str) -> Path:
         f"HF_TOKEN. Otherwise check the name and the connection, or give a folder.{pickled}"
     )
 
-# %% ../../nbs/images/04_encoders.ipynb #08f8e3f5
+# %% ../../nbs/images/04_encoders.ipynb #d15869c4
+_Weights = dict[str, torch.Tensor]
 _INPUT = ("input_size", "fixed_input_size", "interpolation", "crop_pct", "crop_mode", "mean", "std")
 _LAYERS = ("num_classes", "first_conv", "classifier")
 _OPENS_FILES = re.compile(r"pretrained|checkpoint|path|file|_dir|url|hub")
@@ -154,15 +156,12 @@ def _transformers_config(config: dict[str, Any], place: Path | str) -> dict[str,
     settings = {key: stated[f"image_{key}"] for key in IMAGENET if f"image_{key}" in stated}
     settings["input_size"] = [3, side, side]
     settings["interpolation"] = Image.Resampling(stated.get("resample", 3)).name.lower()
-    arguments = {
-        name: value
-        for name, value in config.items()
-        if not (_NO_SIZE.search(name) or isinstance(value, dict))
-    }
+    sizes = [name for name in config if not _NO_SIZE.search(name)]
+    arguments = {name: config[name] for name in sizes if not isinstance(config[name], dict)}
     return {"architecture": config["model_type"], "arguments": arguments, "settings": settings}
 
 
-def _read_weights(path: Path) -> dict[str, torch.Tensor]:
+def _read_weights(path: Path) -> _Weights:
     if path.name == _SAFE:
         return load_file(path)
     try:
@@ -171,35 +170,31 @@ def _read_weights(path: Path) -> dict[str, torch.Tensor]:
         raise ValueError(f"{path.name} is damaged, or holds more than tensors") from None
 
 
-def _fingerprint(config: dict[str, Any], weights: dict[str, torch.Tensor]) -> str:
+def _fingerprint(config: dict[str, Any], weights: _Weights, recipe: dict[str, Any]) -> str:
+    """Their hash, which must be the recipe's if that has one."""
     digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
     for name, values in sorted(weights.items()):
         digest.update(name.encode())
         digest.update(values.reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()[:16]
+    found = digest.hexdigest()[:16]
+    if recipe.get("weights", found) != found:
+        raise ValueError("its weights or settings are not those that made the model's features")
+    return found
 
-# %% ../../nbs/images/04_encoders.ipynb #da4b3777
-_Weights = dict[str, torch.Tensor]
-
-
+# %% ../../nbs/images/04_encoders.ipynb #305e4972
 def _timm_network(config: dict[str, Any], weights: _Weights) -> torch.nn.Module:
     timm = optional("timm", "images")
-    name, arguments, settings = (
-        config["architecture"],
-        dict(config["arguments"]),
-        config["settings"],
-    )
+    name, arguments, settings = config["architecture"], config["arguments"], config["settings"]
     if arguments.get("mlp_layer") == "SwiGLUPacked":
-        arguments["mlp_layer"] = timm.layers.SwiGLUPacked
+        arguments = arguments | {"mlp_layer": timm.layers.SwiGLUPacked}
     head = settings.get("classifier") or timm.models.get_pretrained_cfg_value(name, "classifier")
     classes = {"num_classes": len(weights.get(f"{np.ravel(head)[0]}.weight", ()))}
     own = settings | classes | {"state_dict": weights}
     network = timm.create_model(name, pretrained=True, pretrained_cfg=own, **arguments | classes)
     network.pretrained_cfg.pop("state_dict", None)
     if classes["num_classes"]:
-        network.reset_classifier(
-            0, *[arguments["global_pool"]] if "global_pool" in arguments else []
-        )
+        pooling = [arguments["global_pool"]] if "global_pool" in arguments else []
+        network.reset_classifier(0, *pooling)
     return network
 
 
@@ -248,20 +243,18 @@ def _pooled(output: Any, network: Any, with_mean: bool | None) -> torch.Tensor:
         return output.mean((1, 2) if getattr(network, "output_fmt", "") == "NHWC" else (2, 3))
     return output.reshape(len(output), -1)
 
-# %% ../../nbs/images/04_encoders.ipynb #276bc130
+# %% ../../nbs/images/04_encoders.ipynb #83209f32
 Network: TypeAlias = Callable[[torch.Tensor], Any]
 
 
 @dataclass(frozen=True)
 class Encoder:
-    """A frozen network. A local one is named by its architecture, since its folder may move."""
+    """A frozen network, and the recipe of the features that it gives."""
 
-    name: str
-    fingerprint: str
+    recipe: dict[str, Any]
     prepare: Callable[[Image.Image], Array]  # to (3, height, width) bytes
     encode: Callable[[Array], Array]  # from a batch of those to (tiles, features)
     n_features: int
-    tile: int  # the side to cut
     source: tuple[Any, str, bool]  # with which device and trust another process loads it
 
 
@@ -292,47 +285,42 @@ def _encoding(
 
     return encode
 
-# %% ../../nbs/images/04_encoders.ipynb #19f0253b
-_Steps = tuple[str, str, Callable[[Image.Image], Array], Callable[[Array], Array], int]
+# %% ../../nbs/images/04_encoders.ipynb #8d38e58b
+_Parts = tuple[dict[str, Any], Callable[[Image.Image], Array], Callable[[Array], Array]]
 
 
-def _published(place: Path | str, device: str, trusted: bool, recipe: dict[str, Any]) -> _Steps:
+def _published(place: Path | str, device: str, trusted: bool, recipe: dict[str, Any]) -> _Parts:
+    """The encoder's entries in a recipe, and its two steps."""
     card = CARDS.get(str(recipe.get("encoder", place)))
     stated = json.loads(_fetch(place, "config.json").read_bytes())
-    config = (
-        _timm_config(stated) if "architecture" in stated else _transformers_config(stated, place)
-    )
+    is_timm = "architecture" in stated
+    config = _timm_config(stated) if is_timm else _transformers_config(stated, place)
     weights = _read_weights(_fetch(place, _SAFE, *[_PICKLED] * (trusted or place in CARDS)))
-    fingerprint = _fingerprint(config, weights)
-    _check_same(fingerprint, recipe)
+    name = place if isinstance(place, str) else f"local {config['architecture']}"  # it may move
+    entries: dict[str, Any] = {"encoder": name, "weights": _fingerprint(config, weights, recipe)}
     alike = [own for own in CARDS.values() if own.architecture == config["architecture"]]
     network, card = _build(config, weights, [card] if card else [None, *alike])
-    if not card and "model_type" in config["arguments"] and "mean" not in config["settings"]:
+    if not (card or is_timm or "mean" in config["settings"]):
         warn_user(f"{place} has no {_PROCESSOR}, so tiles are normalised as for ImageNet.")
     data = optional("timm.data", "images")
     settings = data.resolve_data_config(config["settings"] | (card.normalisation if card else {}))
     like = torch.zeros(0, dtype=torch.float32, device=resolve_device(device))
     network.to(like).to(memory_format=torch.channels_last)
-    if recipe.get("cropped"):
+    if (IMAGE_DEFAULTS | recipe)["cropped"]:
         crop = data.create_transform(**settings, use_prefetcher=True)
         prepare: Any = lambda tile: np.asarray(crop(tile))  # noqa: E731
         pool: Any = torch.nn.Flatten()
     else:
         prepare = _resizer(settings["input_size"][:0:-1], settings["interpolation"])
         pool = partial(_pooled, network=network, with_mean=card.with_mean if card else None)
-    name = place if isinstance(place, str) else f"local {config['architecture']}"
-    return name, fingerprint, prepare, _encoding(network, pool, settings, like), (card or Card).tile
+    entries["tile"] = (card or Card).tile
+    return entries, prepare, _encoding(network, pool, settings, like)
 
-
-def _check_same(fingerprint: str, recipe: dict[str, Any]) -> None:
-    if recipe.get("weights", fingerprint) != fingerprint:
-        raise ValueError("its weights or settings are not those that made the model's features")
-
-# %% ../../nbs/images/04_encoders.ipynb #c1450e67
+# %% ../../nbs/images/04_encoders.ipynb #b9f83bb1
 PYTHON = "Python "  # starts the name of such an encoder
 
 
-def _given(network: Network, device: str, recipe: dict[str, Any]) -> _Steps:
+def _given(network: Network, device: str, recipe: dict[str, Any]) -> _Parts:
     module = network if isinstance(network, torch.nn.Module) else torch.nn.Identity()
     floats = [weight for weight in module.parameters() if weight.is_floating_point()]
     like = floats[0].new_zeros(0) if floats else torch.zeros(0)
@@ -341,14 +329,13 @@ def _given(network: Network, device: str, recipe: dict[str, Any]) -> _Steps:
         module.to(like.device)
     settings = {"mean": [0] * 3, "std": [1] * 3} | getattr(network, "pretrained_cfg", {})
     encode = _encoding(network, partial(_pooled, network=network, with_mean=None), settings, like)
-    side, random = recipe.get("tile") or TILE, np.random.RandomState(0)
+    side, random = recipe.get("tile", TILE), np.random.RandomState(0)
     probed = encode(random.randint(256, size=(2, 3, side, side)).astype(np.uint8)).ravel()
     sketch = [f"{value:.2e}" for value in random.normal(size=(4, len(probed))) @ probed]
     weights = {name: own.cpu() for name, own in module.state_dict().items() if torch.is_tensor(own)}
-    fingerprint = _fingerprint({"sketch": sketch}, weights)
-    _check_same(fingerprint, recipe)
     name = PYTHON + ("module" if module is network else "function")
-    return name, fingerprint, _resizer((side, side), "bicubic"), encode, side
+    entries = {"encoder": name, "weights": _fingerprint({"sketch": sketch}, weights, recipe)}
+    return entries | {"tile": side}, _resizer((side, side), "bicubic"), encode
 
 
 def load_encoder(
@@ -359,10 +346,10 @@ def load_encoder(
 ) -> Encoder:
     """The encoder of this name, in this folder, or with this network.
 
-    - `recipe`: what is known of the features that it must give, such as their fingerprint.
+    - `recipe`: what is known of the features that it must give. The encoder fills in the rest.
     - `trusted`: False if a file named it. Then a string is never a path, nor an unknown pickle's.
     """
-    recipe = recipe or {}
+    recipe = recipe or {"cropped": False}
     resolve_device(device)
     if not callable(source):
         path = Path(str(source).removeprefix("local-dir:")).expanduser()
@@ -370,16 +357,17 @@ def load_encoder(
         source = path.resolve() if is_folder else _hub_name(str(source))
     try:
         if callable(source):
-            name, fingerprint, prepare, encode, tile = _given(source, device, recipe)
+            entries, prepare, encode = _given(source, device, recipe)
         else:
-            name, fingerprint, prepare, encode, tile = _published(source, device, trusted, recipe)
+            entries, prepare, encode = _published(source, device, trusted, recipe)
         n_features = encode(prepare(Image.new("RGB", (8, 8)))[None]).shape[1]
     except (ModuleNotFoundError, MemoryError):
         raise
     except Exception as error:  # timm, torch and safetensors each have their own
         shown = getattr(source, "__name__", type(source).__name__) if callable(source) else source
         raise ValueError(f"Cannot use the encoder {shown}: {str(error)[:800]}") from error
-    return Encoder(name, fingerprint, prepare, encode, n_features, tile, (source, device, trusted))
+    recipe = {"kind": "images"} | entries | recipe
+    return Encoder(recipe, prepare, encode, n_features, (source, device, trusted))
 
 # %% ../../nbs/images/04_encoders.ipynb #09192f27
 def write_toy_encoder(folder: Path, seed: int = 0) -> Path:

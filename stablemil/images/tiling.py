@@ -4,11 +4,11 @@
 
 # %% auto #0
 __all__ = ['GLANCE', 'DARK', 'COLOURED', 'UNEVEN', 'LEAST_MARKED', 'BLACK', 'DIM', 'BLUR', 'READERS', 'THUMBNAIL', 'ROLE_COLOURS',
-           'marked_share', 'worth_keeping', 'looks_of', 'tissue_share', 'read_ahead', 'Tiling', 'tile_image',
-           'load_tile', 'tile_folder', 'route_to', 'whereabouts_of', 'places_of', 'write_features', 'rewrite_origin',
+           'marked_share', 'worth_keeping', 'measure', 'tissue_share', 'read_ahead', 'Tiling', 'tile_image',
+           'load_tile', 'tile_folder', 'write_features', 'rewrite_origin', 'identify', 'whereabouts_of', 'places_of',
            'find_source', 'read_tiles', 'read_overview', 'write_geojson']
 
-# %% ../../nbs/images/03_tiling.ipynb #21c24c39
+# %% ../../nbs/images/03_tiling.ipynb #5cb3c1dd
 import hashlib
 import io
 import json
@@ -28,13 +28,13 @@ from typing import Any, TypeVar
 import h5py
 import numpy as np
 import pandas as pd
-from PIL import Image
+from PIL import Image, ImageTransform
 from scipy.ndimage import maximum_filter
 from scipy.spatial import KDTree
 
 from ..core.validation import warn_user
 from ..data.bags import Array, Bags
-from ..data.files.recipes import last_seen
+from ..data.files.recipes import files_digest, last_seen
 from ..data.files.request import some
 from ..data.files.writing import FilePath, atomic, atomic_hdf5
 from stablemil.data.slides import (
@@ -45,18 +45,20 @@ from stablemil.data.slides import (
     read_origin,
     read_thumbnail,
 )
-from .finding import MAX_TILE, checksum, identify, images_in, places_in
 from stablemil.images.reading import (
+    MAX_TILE,
     WHITE,
     ImageError,
     Pyramid,
     cut_out,
     decoding,
+    images_in,
     level_for,
     open_image,
+    places_in,
 )
 
-# %% ../../nbs/images/03_tiling.ipynb #abd434fa
+# %% ../../nbs/images/03_tiling.ipynb #03ba3252
 GLANCE = 8  # pixels along a tile's side
 DARK, COLOURED, UNEVEN = 180, 30, 12  # of 255
 LEAST_MARKED = 0.1  # less than one thin line across the tile, more than a speck of dust
@@ -77,17 +79,17 @@ def worth_keeping(shares: Array, least: float, keep_blank: bool) -> tuple[Array,
     is_kept = (shares >= least) | keep_blank
     return (is_kept, False) if is_kept.any() else (shares > 0, bool(shares.any()))
 
-# %% ../../nbs/images/03_tiling.ipynb #8d514ecf
+
 def _glances(block: Image.Image, columns: int, rows: int) -> Array:
     small = np.asarray(block.resize((columns * GLANCE, rows * GLANCE), Image.Resampling.BOX))
     return small.reshape(rows, GLANCE, columns, GLANCE, 3).swapaxes(1, 2).reshape(-1, GLANCE**2, 3)
 
-# %% ../../nbs/images/03_tiling.ipynb #c93803dd
+# %% ../../nbs/images/03_tiling.ipynb #3399fd48
 BLACK, DIM = 12, 64  # of 255
 BLUR = 2  # pixels of a glance, over which an edge may spread
 
 
-def looks_of(glances: Array) -> Array:
+def measure(glances: Array) -> Array:
     """For each tile, the numbers that `tissue_share` needs."""
     brightest = glances.max(axis=2).reshape(-1, GLANCE, GLANCE)
     is_black = brightest <= BLACK
@@ -99,9 +101,9 @@ def looks_of(glances: Array) -> Array:
     return np.column_stack([*shares, *(mask.mean(axis=(1, 2)) for mask in masks)])
 
 
-def tissue_share(looks: Array, reach: int = 3) -> Array:
+def tissue_share(measures: Array, reach: int = 3) -> Array:
     """The share of tissue in each tile of an image. `reach` is 1 where they are not in a grid."""
-    marked, clear, inner, black, bright, lit = np.moveaxis(looks, -1, 0)
+    marked, clear, inner, black, bright, lit = np.moveaxis(measures, -1, 0)
     if bright.sum() < (1 - black).sum() / 2:
         return marked * (lit > 0)
     is_beside_black = maximum_filter(black, reach) > 0
@@ -157,7 +159,7 @@ def _draw(canvas: Image.Image, size: tuple[int, int], piece: Image.Image, box: A
     if right > left and bottom > top:
         canvas.paste(piece.resize((right - left, bottom - top), Image.Resampling.BOX), (left, top))
 
-# %% ../../nbs/images/03_tiling.ipynb #dbba5192
+# %% ../../nbs/images/03_tiling.ipynb #674105ca
 def _survey(image: Pyramid, span: int) -> tuple[Array, Image.Image]:
     """The share of tissue in each tile, as (rows, columns), and the thumbnail."""
     columns, rows = (math.ceil(side / span) for side in image.size)
@@ -165,20 +167,20 @@ def _survey(image: Pyramid, span: int) -> tuple[Array, Image.Image]:
     side = max(GLANCE, math.ceil(span * canvas.width / image.size[0]))
     step = max(1, int(_BLOCK * image.downsamples[level_for(image, span / side)] / span))
 
-    def look(start: tuple[int, int]) -> tuple[Any, ...]:
+    def block_at(start: tuple[int, int]) -> tuple[Any, ...]:
         row, column = start
         high, wide = min(step, rows - row), min(step, columns - column)
         corner, size = (column * span, row * span), (wide * span, high * span)
         block = cut_out(image, corner, size, (wide * side, high * side))
-        own = looks_of(_glances(block, wide, high)).reshape(high, wide, -1)
+        own = measure(_glances(block, wide, high)).reshape(high, wide, -1)
         return row, column, own, block, (*corner, *np.add(corner, size))
 
-    looks = np.zeros((rows, columns, 6), np.float32)
+    measures = np.zeros((rows, columns, 6), np.float32)
     starts = product(range(0, rows, step), range(0, columns, step))
-    for row, column, own, block, box in read_ahead(look, starts):
-        looks[row : row + step, column : column + step] = own
+    for row, column, own, block, box in read_ahead(block_at, starts):
+        measures[row : row + step, column : column + step] = own
         _draw(canvas, image.size, block, box)
-    return tissue_share(looks), canvas
+    return tissue_share(measures), canvas
 
 
 def tile_image(image: Pyramid, tile: int, mpp: float | None, keep_blank: bool = False) -> Tiling:
@@ -199,7 +201,7 @@ def tile_image(image: Pyramid, tile: int, mpp: float | None, keep_blank: bool = 
     facts = {name: getattr(image, name) for name in noted} | {"is_scant": is_scant}
     return Tiling(coords, span, read, thumbnail, facts)
 
-# %% ../../nbs/images/03_tiling.ipynb #0aaffdce
+# %% ../../nbs/images/03_tiling.ipynb #64ba2ce4
 _SAMPLED_TILES = 16
 
 
@@ -229,114 +231,113 @@ def tile_folder(
     for number, image in enumerate(read_ahead(load, paths)):
         _draw(canvas, (width, height), image, (*coords[number], *coords[number] + span))
         glances.append(_glances(image, 1, 1)[0])
-    shares = tissue_share(looks_of(np.array(glances)), reach=1)
+    shares = tissue_share(measure(np.array(glances)), reach=1)
     is_kept, is_scant = worth_keeping(shares, LEAST_MARKED, keep_blank)
     names = [path.name for path in compress(paths, is_kept)]
-
-    def read(number: int) -> Image.Image:
-        return load(folder / names[number])
-
     facts = {"size": (width, height), "is_scant": is_scant, "bits": first.bits and bits}
     facts["unread_planes"] = first.unread_planes
-    return Tiling(coords[is_kept], span, read, canvas if places else None, facts, names)
+    thumbnail = canvas if places else None
+    return Tiling(coords[is_kept], span, lambda n: load(folder / names[n]), thumbnail, facts, names)
 
-# %% ../../nbs/images/03_tiling.ipynb #1c4d00e2
-def _step(name: str) -> str:
-    return name if name == os.pardir else hashlib.sha256(os.fsencode(name)).hexdigest()[:12]
-
-
-def route_to(source: Path, target: Path) -> list[str] | None:
-    """The way from a feature file's folder to an image, or None if that is on another drive."""
-    with suppress(ValueError):
-        way = os.path.relpath(source.parent.resolve() / source.name, target.parent.resolve())
-        return [_step(name) for name in Path(way).parts]
-    return None
-
-
-def _follow(route: list[str], place: Path) -> Path | None:
-    with suppress(OSError, StopIteration):
-        for step in route:
-            place /= next(name for name in (os.pardir, *os.listdir(place)) if _step(name) == step)
-        return place
-    return None
-
-
-def whereabouts_of(source: Path, target: Path) -> dict[str, Any]:
-    """The part of an origin that finds and identifies the image."""
-    digest, changed = identify(source)
-    route = route_to(source, target)
-    return {"route": route, "digest": digest, "changed": changed, "checksum": checksum(source)}
-
-
-def places_of(slide: Slide, origin: dict[str, Any]) -> list[Path]:
-    """Where the file says that its image is. Those of the first release hold plain paths."""
-    home = slide.path.resolve().parent
-    followed = _follow(origin["route"], home) if origin.get("route") else None
-    return [followed] if followed else [home / path for path in origin.get("paths", ())]
-
-# %% ../../nbs/images/03_tiling.ipynb #12e53bf5
-def _write_tiling(file: h5py.File, tiling: Tiling) -> None:
-    coords = file.create_dataset("coords", data=tiling.coords.astype(np.int64))
-    coords.attrs.update(patch_size=tiling.span, patch_size_level0=tiling.span, patch_level=0)
-    if tiling.names is not None:
-        file.create_dataset("tile_names", data=tiling.names, dtype=h5py.string_dtype())
-    if tiling.thumbnail is None:
-        coords.attrs["made_up"] = True
-        return
-    jpeg = io.BytesIO()
-    tiling.thumbnail.save(jpeg, "JPEG", quality=85)
-    file["thumbnail"] = np.frombuffer(jpeg.getvalue(), np.uint8)
-
-
+# %% ../../nbs/images/03_tiling.ipynb #a587f8d8
 def write_features(
-    target: Path,
-    batches: Iterable[Array],
-    n_features: int,
-    tiling: Tiling,
-    recipe: dict[str, Any],
-    whereabouts: dict[str, Any],
+    target: Path, batches: Iterable[Array], n_features: int, tiling: Tiling, recipe: dict[str, Any]
 ) -> None:
     """Write the batches as they come. The file appears whole, or not at all."""
     with atomic_hdf5(target) as file:
         features = file.create_dataset("features", (len(tiling.coords), n_features), np.float32)
         features.attrs["encoder"] = recipe["encoder"]
         features.attrs["stablemil_recipe"] = json.dumps(recipe)
-        features.attrs["stablemil_origin"] = json.dumps(whereabouts | tiling.facts)
-        _write_tiling(file, tiling)
+        features.attrs["stablemil_origin"] = json.dumps(tiling.facts)
+        coords = file.create_dataset("coords", data=tiling.coords.astype(np.int64))
+        coords.attrs.update(patch_size=tiling.span, patch_size_level0=tiling.span, patch_level=0)
+        if tiling.names is not None:
+            file.create_dataset("tile_names", data=tiling.names, dtype=h5py.string_dtype())
+        if tiling.thumbnail is None:
+            coords.attrs["made_up"] = True
+        else:
+            tiling.thumbnail.save(jpeg := io.BytesIO(), "JPEG", quality=85)
+            file["thumbnail"] = np.frombuffer(jpeg.getvalue(), np.uint8)
         start = 0
         for batch in batches:
             features[start : start + len(batch)] = batch
             start += len(batch)
 
 
-def rewrite_origin(target: Path, whereabouts: dict[str, Any]) -> None:
-    """Point a file at an image that has moved. It is written afresh, as HDF5 erases nothing."""
+def rewrite_origin(target: Path, origin: dict[str, Any]) -> None:
+    """Give a file another origin. It is written afresh, as HDF5 erases nothing."""
     with atomic_hdf5(target) as new, h5py.File(target, "r", locking=False) as old:
         new.attrs.update(old.attrs)
         for name in old:
             old.copy(name, new, without_attrs=name == "features")
-        attributes = dict(old["features"].attrs)
-        origin = json.loads(attributes["stablemil_origin"]) | whereabouts
-        origin.pop("paths", None)
-        new["features"].attrs.update(attributes | {"stablemil_origin": json.dumps(origin)})
+        attributes = {**old["features"].attrs, "stablemil_origin": json.dumps(origin)}
+        new["features"].attrs.update(attributes)
 
-# %% ../../nbs/images/03_tiling.ipynb #9589d8d5
-def _is_image_of(source: Path, origin: dict[str, Any]) -> bool:
-    digest, changed = identify(source)
-    if digest != origin["digest"]:
-        return False
-    is_in_doubt = source.is_dir() and changed != origin["changed"] and "checksum" in origin
-    return not is_in_doubt or checksum(source) == origin["checksum"]
+# %% ../../nbs/images/03_tiling.ipynb #ede4c453
+_SAMPLES, _SAMPLE_BYTES = 64, 2**16
 
 
+def identify(source: Path) -> tuple[str, int]:
+    """A digest of an image or a folder of tiles, and its time, or 0 if every byte was hashed."""
+    if source.is_dir():
+        tiles = {path.name: path.stat() for path in images_in(source)}
+        listing = repr([(name, status.st_size) for name, status in tiles.items()])
+        changed = max((status.st_mtime_ns for status in tiles.values()), default=0)
+        return hashlib.sha256(listing.encode()).hexdigest(), changed
+    if not source.is_file():
+        raise ImageError(f"There is no file {source}.")
+    status = source.stat()
+    digest = hashlib.sha256(str(status.st_size).encode())
+    step = max(_SAMPLE_BYTES, -(-status.st_size // _SAMPLES))
+    with source.open("rb") as file:
+        for start in range(0, status.st_size, step):
+            file.seek(start)
+            digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest(), status.st_mtime_ns if step > _SAMPLE_BYTES else 0
+
+
+def _checksum(source: Path) -> str:
+    """A hash of every byte of an image or a folder of tiles."""
+    if source.is_dir():
+        return files_digest(images_in(source))
+    with source.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+# %% ../../nbs/images/03_tiling.ipynb #e7e1cde5
+def _step(name: str) -> str:
+    return name if name == os.pardir else hashlib.sha256(os.fsencode(name)).hexdigest()[:12]
+
+
+def whereabouts_of(source: Path, target: Path) -> dict[str, Any]:
+    """The part of `target`'s origin that finds and identifies its image."""
+    (digest, changed), route = identify(source), None
+    with suppress(ValueError):  # there is no way to another drive
+        way = os.path.relpath(source.parent.resolve() / source.name, target.parent.resolve())
+        route = [_step(name) for name in Path(way).parts]
+    return {"route": route, "digest": digest, "changed": changed, "checksum": _checksum(source)}
+
+
+def places_of(slide: Slide, origin: dict[str, Any]) -> list[Path]:
+    """Where the file says that its image is, by a route or else by plain paths."""
+    place = home = slide.path.resolve().parent
+    if route := origin.get("route"):
+        with suppress(OSError, KeyError):
+            for step in route:
+                place /= {_step(name): name for name in (os.pardir, *os.listdir(place))}[step]
+            return [place]
+    return [home / path for path in origin.get("paths", ())]
+
+# %% ../../nbs/images/03_tiling.ipynb #e6a28949
 def find_source(slide: Slide) -> Path | None:
     """The image or folder of tiles that a file was made from, if it is still there."""
     origin = read_origin(slide) or {}
+    checksum = origin.get("checksum", "")
     with decoding(slide.path):
-        noted = last_seen("images", origin.get("checksum", ""))
-        for source in filter(None, [noted, *places_of(slide, origin)]):
+        for source in filter(None, [last_seen("images", checksum), *places_of(slide, origin)]):
             with suppress(OSError, ImageError):
-                if _is_image_of(source, origin):
+                digest, changed = identify(source)
+                in_doubt = checksum and source.is_dir() and changed != origin["changed"]
+                if digest == origin["digest"] and (not in_doubt or _checksum(source) == checksum):
                     return source
     return None
 
@@ -359,7 +360,7 @@ def read_tiles(slide: Slide, positions: list[int], side: int) -> list[Image.Imag
         into = (min(side, span),) * 2
         return [cut_out(image, (x, y), (span, span), into) for x, y in coords[positions].tolist()]
 
-# %% ../../nbs/images/03_tiling.ipynb #6672f524
+# %% ../../nbs/images/03_tiling.ipynb #5fd1382b
 def read_overview(slide: Slide, box: Array, side: int) -> Image.Image | None:
     """The thumbnail within (left, top, right, bottom) of level 0, at most `side` pixels long."""
     jpeg, origin = read_thumbnail(slide), read_origin(slide)
@@ -370,17 +371,13 @@ def read_overview(slide: Slide, box: Array, side: int) -> Image.Image | None:
         extent = box * np.tile(np.divide(whole.size, origin["size"]), 2)
         size = extent[2:] - extent[:2]
         width, height = np.ceil(size * min(1, 2 * side / size.max())).astype(int).tolist()
-        part = whole.transform(
-            (width, height),
-            Image.Transform.EXTENT,
-            extent.tolist(),
-            Image.Resampling.BILINEAR,
-            fillcolor=WHITE,
-        )
+        section = ImageTransform.ExtentTransform(extent.tolist())
+        smooth = Image.Resampling.BILINEAR
+        part = whole.transform((width, height), section, resample=smooth, fillcolor=WHITE)
     part.thumbnail((side, side))
     return part
 
-# %% ../../nbs/images/03_tiling.ipynb #384d9b2e
+# %% ../../nbs/images/03_tiling.ipynb #e7ca60a9
 def _geometry(bags: Bags, owner: int) -> tuple[float, list[float]]:
     """A tile's side, and where QuPath's origin lies."""
     if isinstance(bags, SlideBags):
@@ -394,7 +391,7 @@ def _geometry(bags: Bags, owner: int) -> tuple[float, list[float]]:
         return 1.0, [0, 0]
     return float(np.median(KDTree(places).query(places, k=2, p=np.inf)[0][:, 1])), [0, 0]
 
-# %% ../../nbs/images/03_tiling.ipynb #1673cd6a
+
 ROLE_COLOURS = {"cause": [179, 19, 47], "background": [240, 180, 76], "associated": [183, 155, 214]}
 ROLE_COLOURS["cause or confounder"] = [83, 48, 125]
 _GREY = [223, 227, 232]
@@ -419,7 +416,7 @@ def _file_name(bag: Any) -> str:
     safe = re.sub(r'^\.|[\x00-\x1f%/\\:*?"<>|]', lambda found: f"%{ord(found[0]):02X}", str(bag))
     return f"{safe}.geojson"
 
-# %% ../../nbs/images/03_tiling.ipynb #670f9f01
+# %% ../../nbs/images/03_tiling.ipynb #009db031
 def write_geojson(table: pd.DataFrame, bags: Bags, folder: FilePath) -> list[Path]:
     """Write a file that QuPath opens for each bag in `table`, and return their paths.
 
@@ -443,9 +440,7 @@ def write_geojson(table: pd.DataFrame, bags: Bags, folder: FilePath) -> list[Pat
     paths = []
     for name, rows in placed.groupby("bag", sort=False, observed=True):
         paths.append(folder / _file_name(name))
-        with atomic(paths[-1]) as temporary, temporary.open("w", encoding="utf-8") as file:
-            file.write('{"type": "FeatureCollection", "features": [\n')
-            for number, feature in enumerate(_features(rows, *_geometry(bags, owners[name]))):
-                file.write((",\n" if number else "") + json.dumps(feature))
-            file.write("\n]}\n")
+        tiles = ",\n".join(map(json.dumps, _features(rows, *_geometry(bags, owners[name]))))
+        with atomic(paths[-1]) as temporary:
+            temporary.write_text(f'{{"type": "FeatureCollection", "features": [\n{tiles}\n]}}\n')
     return paths

@@ -71,8 +71,8 @@ def _each(keywords: Keywords, ending: str, default: str = "") -> list[str]:
 def _number(text: str) -> float:
     return float(text.replace(",", "."))
 
-# %% ../../../nbs/data/files/21_cytometry.ipynb #91e5d61f
-_FLOAT_BITS = {"F": 32, "D": 64}
+# %% ../../../nbs/data/files/21_cytometry.ipynb #e6ecbaf9
+_BITS = {"F": [32], "D": [64], "I": [*range(8, 65, 8)]}  # floats, doubles and integers
 
 
 def _decoded(raw: Array, kind: str, order: str) -> Array:
@@ -80,18 +80,16 @@ def _decoded(raw: Array, kind: str, order: str) -> Array:
     width = raw.shape[1]
     if kind == "A":
         return raw.view(f"S{width}").ravel().astype(float)
-    if kind in _FLOAT_BITS:
+    if kind != "I":
         return raw.view(f"{order}f{width}").ravel()
-    if width in (1, 2, 4, 8):
-        return raw.view(f"{order}u{width}").ravel()
     weights = 256 ** np.arange(width, dtype=np.uint64)
     return raw @ (weights if order == "<" else weights[::-1])
 
 
 def _on_scale(values: Array, kind: str, top: str, amplifier: str, gain: str) -> Array:
-    if kind == "I" and (bits := (int(_number(top)) - 1).bit_length()) < 8 * values.itemsize:
-        values = values & (2**bits - 1) if bits else values
-    if kind not in _FLOAT_BITS:
+    if kind == "I" and 0 < (bits := (int(_number(top)) - 1).bit_length()) < 64:
+        values = values & np.uint64(2**bits - 1)
+    if kind in ("I", "A"):
         decades, start = map(float, amplifier.split(","))
         if decades > 0:
             return (start or 1) * 10 ** (values * (decades / _number(top)))
@@ -99,13 +97,11 @@ def _on_scale(values: Array, kind: str, top: str, amplifier: str, gain: str) -> 
 
 
 def _width(kind: str, bits: str) -> int:
-    if kind == "A" and bits.isdigit():
+    if kind == "A" and bits.isdigit():  # they count characters
         return int(bits)
-    if kind in _FLOAT_BITS and bits == str(_FLOAT_BITS[kind]):
-        return int(bits) // 8
-    if kind == "I" and bits.isdigit() and int(bits) in range(8, 65, 8):
-        return int(bits) // 8
-    raise FileError(f"It has values of type {kind} and width {bits}. Export it as FCS 3.1.")
+    if not (bits.isdigit() and int(bits) in _BITS.get(kind, ())):
+        raise FileError(f"It has values of type {kind} and width {bits}. Export it as FCS 3.1.")
+    return int(bits) // 8
 
 
 def _byte_order(keywords: Keywords) -> str:
@@ -378,7 +374,7 @@ def fitting_cofactor(cytometry: str | None, largest: float, top: float) -> float
         return None
     return next(c for most, c in _FLOW_COFACTORS.items() if max(top, largest) <= most)
 
-# %% ../../../nbs/data/files/21_cytometry.ipynb #92f8f8e0
+# %% ../../../nbs/data/files/21_cytometry.ipynb #dae52684
 @dataclass(frozen=True)
 class _Tube:
     events: Array  # a column for each of the channels; no rows once they are let go
@@ -386,9 +382,7 @@ class _Tube:
     channels: pd.DataFrame  # by name: column, low, high, top, steps, is_given and is_scatter
     left_out: list[str]
     compensation: str
-    cytometry: str | None
-    has_comp: bool  # FCS 3.0's $COMP
-    is_named: bool  # whether it says which instrument made it
+    keywords: Keywords
 
 
 def _read_tube(path: Path, request: Request) -> _Tube:
@@ -411,16 +405,9 @@ def _read_tube(path: Path, request: Request) -> _Tube:
             top = pd.to_numeric(tops[n], errors="coerce")
             channels[name] = (n, lows[n], highs[n], top, counted[n], bool(role), is_scatter)
     facts = ["column", "low", "high", "top", "steps", "is_given", "is_scatter"]
-    return _Tube(
-        events,
-        len(events),
-        pd.DataFrame(list(channels.values()), list(channels), facts),
-        [name for name in names.values() if name not in channels],
-        compensation,
-        _cytometry(keywords),
-        "$COMP" in keywords,
-        bool(keywords.get("$CYT")),
-    )
+    table = pd.DataFrame(list(channels.values()), list(channels), facts)
+    left_out = [name for name in names.values() if name not in channels]
+    return _Tube(events, len(events), table, left_out, compensation, keywords)
 
 # %% ../../../nbs/data/files/21_cytometry.ipynb #c6314806
 def _by_values(channels: pd.DataFrame, has_cells: bool, request: Request) -> set[str]:
@@ -475,7 +462,7 @@ def _features(tubes: dict[str, _Tube], request: Request) -> list[str]:
     request.notes.append(f"{count(len(names), 'channel')} of features: {some(names, 8)}.")
     return names
 
-# %% ../../../nbs/data/files/21_cytometry.ipynb #432b846a
+# %% ../../../nbs/data/files/21_cytometry.ipynb #543c44dc
 def _having(facts: dict[str, Any], *wanted: Any) -> list[str]:
     return [file for file, fact in facts.items() if fact in wanted]
 
@@ -504,18 +491,17 @@ def _compensation(tubes: dict[str, _Tube], request: Request) -> str:
         )
     if doubtful:
         request.skip(f"{finding}, so their spillover matrices were not applied. {advice}")
-    unsure = [file for file in _having(states, UNRECORDED) if tubes[file].has_comp]
+    unsure = [file for file in _having(states, UNRECORDED) if "$COMP" in tubes[file].keywords]
     if unsure and request.compensation is None:
         request.skip(
             f"The $COMP of {some(unsure)} was not applied, since it records what the instrument "
             f"has done. Confirm that with {option('compensation', 'done')}."
         )
-    words = {UNRECORDED: "no spillover matrix", SKIPPED: "not compensated"}
-    if request.compensation == "skip":
-        del words[UNRECORDED]
-    shown = {APPLIED, EXPORTED, _BY_VALUES, *words}
-    facts = {f: words.get(s, "compensated") if s in shown else None for f, s in states.items()}
-    _check_alike(facts, request)
+    words = dict.fromkeys([APPLIED, EXPORTED, _BY_VALUES], "compensated")
+    words[SKIPPED] = "not compensated"
+    if request.compensation != "skip":
+        words[UNRECORDED] = "no spillover matrix"
+    _check_alike({file: words.get(state) for file, state in states.items()}, request)
     if applied:
         request.notes.append(f"Applied the spillover matrix of {count(len(applied), 'file')}.")
         return APPLIED
@@ -527,7 +513,7 @@ def _compensation(tubes: dict[str, _Tube], request: Request) -> str:
         return EXPORTED
     return UNRECORDED
 
-# %% ../../../nbs/data/files/21_cytometry.ipynb #b145f8da
+# %% ../../../nbs/data/files/21_cytometry.ipynb #d403c4c4
 def _values(largest: float) -> str | None:
     if largest < LARGEST_LOGARITHM:
         return "transformed intensities"
@@ -537,7 +523,7 @@ def _values(largest: float) -> str | None:
 def _recipe(tubes: dict[str, _Tube], names: list[str], request: Request) -> dict[str, Any]:
     """Check that the files were made alike, and choose their transform."""
     compensation = _compensation(tubes, request)
-    cytometry = _check_alike({file: tube.cytometry for file, tube in tubes.items()}, request)
+    cytometry = _check_alike({file: _cytometry(tubes[file].keywords) for file in tubes}, request)
     is_scatter = next(iter(tubes.values())).channels.loc[names, "is_scatter"]
     markers = list(is_scatter.index[~is_scatter]) or names  # exports often leave scatter linear
     own = {file: tube.channels.loc[markers] for file, tube in tubes.items()}
@@ -546,7 +532,7 @@ def _recipe(tubes: dict[str, _Tube], names: list[str], request: Request) -> dict
 
     largest, cofactor = max(highs.values()), request.arcsinh
     if cofactor == AUTO:
-        is_known = cytometry == "mass" or any(tube.is_named for tube in tubes.values())
+        is_known = cytometry == "mass" or any(t.keywords.get("$CYT") for t in tubes.values())
         top = pd.concat(own.values())["top"].fillna(0).median()
         cofactor = fitting_cofactor(cytometry if is_known else None, largest, top)
         if cofactor is None and largest > _CHANNEL_NUMBERS:

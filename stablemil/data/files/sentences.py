@@ -53,24 +53,10 @@ from stablemil.data.files.tables import (
     sources_of,
 )
 
-# %% ../../../nbs/data/files/22_sentences.ipynb #270c5632
-_SHORT = (
-    "dr",
-    "mr",
-    "mrs",
-    "ms",
-    "prof",
-    "st",
-    "vs",
-    "cf",
-    "fig",
-    "approx",
-    "al",
-    r"e\.g",
-    r"i\.e",
-)
+# %% ../../../nbs/data/files/22_sentences.ipynb #2af06635
+_SHORT = "dr mr mrs ms prof st vs cf fig approx al e.g i.e"
 _END = re.compile(
-    "".join(rf"(?<!\b(?i:{word})\.)" for word in _SHORT)
+    "".join(rf"(?<!\b(?i:{re.escape(word)})\.)" for word in _SHORT.split())
     + r"(?<!\b[A-Z]\.)(?:(?<=[.!?…])|(?<=[.!?][\"'”’)]))\s+|(?<=[。！？])|\n\s*\n|<br\s*/?>"
 )
 
@@ -227,8 +213,8 @@ def text_rows(table: Table, position: int, request: Request) -> Rows:
         recipe={"kind": "text", "encoder": None, READ_WITH: recalled},
     )
 
-# %% ../../../nbs/data/files/22_sentences.ipynb #798f9475
-TFIDF = "tfidf"  # the encoder that is none: words are counted later, in a pipeline
+# %% ../../../nbs/data/files/22_sentences.ipynb #b2a8b2c0
+TFIDF = "tfidf"  # this encoder learns its words from the training bags, so it runs in a pipeline
 _STANDARD = re.compile(r"sentence_transformers(\.\w+)*\.(Transformer|Pooling|Normalize|Dense)")
 _ACTIVATION = re.compile(r"torch\.nn\.modules\.(activation|linear)\.[A-Z]\w+")
 _SETTINGS = ("config.json", "tokenizer_config.json", "sentence_bert_config.json")
@@ -238,7 +224,6 @@ def _file(encoder: str, name: str) -> Path | None:
     """One of an encoder's files, from its folder or from the hub."""
     if Path(encoder).is_dir():
         return Path(encoder, name) if Path(encoder, name).is_file() else None
-    optional("sentence_transformers", "text")
     hub = optional("huggingface_hub", "text")
     try:
         return Path(hub.hf_hub_download(encoder, name))
@@ -246,28 +231,27 @@ def _file(encoder: str, name: str) -> Path | None:
         return None
 
 
-def _text_of(encoder: str, name: str) -> str:
+def _stated(encoder: str, name: str) -> Any:
     path = _file(encoder, name)
-    return "null" if path is None else path.read_text(encoding="utf-8")
+    return path and json.loads(path.read_bytes())
 
 
 def check_encoder(encoder: str) -> None:
     """Raise a `ValueError` unless the encoder is made of standard parts, with plain weights."""
-    modules = json.loads(_text_of(encoder, "modules.json"))
-    if not modules:
+    if not (modules := _stated(encoder, "modules.json")):
         raise ValueError("no modules.json was found for it, as sentence-transformers writes one")
     for module in modules:
         if not _STANDARD.fullmatch(module["type"]):
             raise ValueError(f"it would run the code {module['type']!r}")
         folder = f"{module['path']}/" if module["path"] else ""
         if module["type"].endswith("Dense"):
-            settings = json.loads(_text_of(encoder, f"{folder}config.json"))
+            settings = _stated(encoder, f"{folder}config.json")
             if not _ACTIVATION.fullmatch(settings["activation_function"]):
                 raise ValueError(f"it would run the code {settings['activation_function']!r}")
             if _file(encoder, f"{folder}model.safetensors") is None:
                 raise ValueError("some of its weights are a pickle, which could run code")
         for name in _SETTINGS if module["type"].endswith("Transformer") else ():
-            settings = json.dumps(json.loads(_text_of(encoder, folder + name)))
+            settings = json.dumps(_stated(encoder, folder + name))
             if re.search('auto_map|trust_remote_code|attn_implementation.: .[^"]*/', settings):
                 raise ValueError(f"its {name} asks for code of its own")
 
@@ -300,7 +284,7 @@ def _vectors(network: Any, texts: list[str]) -> Array:
         joined[row] = mean * np.linalg.norm(own, axis=1).mean() / np.linalg.norm(mean)
     return joined
 
-# %% ../../../nbs/data/files/22_sentences.ipynb #8ea2a438
+# %% ../../../nbs/data/files/22_sentences.ipynb #91124f95
 def _source_and_name(encoder: str) -> tuple[str, str]:
     """What the library loads, and what the recipe calls it."""
     folder = Path(encoder).expanduser()
@@ -319,25 +303,19 @@ def _source_and_name(encoder: str) -> tuple[str, str]:
     return name, name
 
 
-def _network(encoder: str, device: str) -> Any:
-    library = optional("sentence_transformers", "text")
-    try:
-        check_encoder(encoder)
-        safe = {"trust_remote_code": False, "model_kwargs": {"use_safetensors": True}}
-        return library.SentenceTransformer(
-            encoder, device=None if device == AUTO else device, **safe
-        )
-    except Exception as error:  # from the hub, the network or the files
-        reason = str(error).strip().partition("\n")[0]
-        raise ValueError(f"Cannot use the sentence encoder {encoder!r}: {reason}") from error
-
-
 def encode_sentences(bags: Bags, encoder: str, device: str = AUTO) -> Bags:
     """Bags of sentences with the features of an encoder, given by its name or its folder."""
     assert bags.annotations is not None and bags.recipe is not None
     source, name = _source_and_name(encoder)
+    build = optional("sentence_transformers", "text").SentenceTransformer
+    try:
+        check_encoder(source)
+        safe = {"trust_remote_code": False, "model_kwargs": {"use_safetensors": True}}
+        network = build(source, device=None if device == AUTO else device, **safe)
+    except Exception as error:  # from the hub, the network or the files
+        reason = str(error).strip().partition("\n")[0]
+        raise ValueError(f"Cannot use the sentence encoder {source!r}: {reason}") from error
     codes, distinct = pd.factorize(bags.annotations["text"])
-    vectors = _vectors(_network(source, device), list(distinct))
-    encoded = bags.with_instances(vectors[codes])
+    encoded = bags.with_instances(_vectors(network, list(distinct))[codes])
     encoded.recipe = bags.recipe | {"encoder": name}
     return encoded

@@ -86,7 +86,7 @@ def transformed(matrix: Any, cofactor: float | None) -> Any:
     scaled = matrix / cofactor
     return scaled.arcsinh() if sparse.issparse(scaled) else np.arcsinh(scaled, out=scaled)
 
-# %% ../../../nbs/data/files/20_single_cells.ipynb #adcb8b8e
+# %% ../../../nbs/data/files/20_single_cells.ipynb #2ce465fb
 def is_anndata(source: Any) -> bool:
     """Whether this is an AnnData, or the path of an `.h5ad` file."""
     if isinstance(source, str | os.PathLike):
@@ -94,35 +94,26 @@ def is_anndata(source: Any) -> bool:
     return isinstance(source, getattr(sys.modules.get("anndata"), "AnnData", ()))
 
 
-def _check_size(path: Path) -> None:
-    items: list[Any] = []
-    with h5py.File(path, "r", locking=False) as file:
-        file.visititems(lambda _, item: items.append(item))
-        arrays = [item for item in items if isinstance(item, h5py.Dataset) and item.size]
-        check_limit(max((a.size for a in arrays), default=0), MAX_NUMBERS, "numbers in a matrix")
-        check_limit(sum(array.nbytes for array in arrays), MAX_BYTES, "bytes when unpacked")
-
-
 def _opened(source: Any) -> Any:
     if not isinstance(source, str | os.PathLike):
         return source
-    anndata = optional("anndata", "cells")
-    path = Path(source).expanduser()
+    anndata, path = optional("anndata", "cells"), Path(source).expanduser()
     check_limit(path.stat().st_size, MAX_BYTES, "bytes")
     with damaged("an .h5ad file"), warnings.catch_warnings(action="ignore"):
-        _check_size(path)
+        with h5py.File(path, "r", locking=False) as file:
+            names: list[str] = []
+            file.visit(names.append)
+            arrays = [a for a in map(file.get, names) if isinstance(a, h5py.Dataset) and a.size]
+            check_limit(max([0, *(a.size for a in arrays)]), MAX_NUMBERS, "numbers in a matrix")
+            check_limit(sum(array.nbytes for array in arrays), MAX_BYTES, "bytes when unpacked")
         return anndata.read_h5ad(path)
 
-# %% ../../../nbs/data/files/20_single_cells.ipynb #e11b6e21
-def _layer(data: Any, asked: str | None) -> str:
+# %% ../../../nbs/data/files/20_single_cells.ipynb #f05df69b
+def _layer(data: Any, asked: str) -> str:
     """The full name of the matrix, such as 'obsm/X_pca'."""
     known = ["X"] if data.X is not None else []
-    known += [
-        f"{part}/{name}" for part in ("layers", "obsm") for name in getattr(data, part) if name
-    ]
-    asked = asked or "X"
-    found = [name for name in known if name == asked]
-    found = found or [name for name in known if name.partition("/")[2] == asked]
+    known += [f"{part}/{n}" for part in ("layers", "obsm") for n in getattr(data, part) if n]
+    found = [asked] if asked in known else [n for n in known if n.partition("/")[2] == asked]
     if len(found) != 1:
         choices = found or known
         advice = f" Choose one, as in {option('layer', choices[0])}." if choices else ""
@@ -169,8 +160,7 @@ def _matrix(data: Any, layer: str, request: Request) -> tuple[Any, list[str], di
     if values.min(initial=0) == R_MISSING:
         raise FileError(f"The matrix {layer!r} holds {R_MISSING}, which is R's NA. Fill it in.")
 
-    names = [str(name) for name in names]
-    roles = request.roles
+    names, roles = [str(name) for name in names], request.roles
     request.found |= {name for name in names if roles.get(name) in ("feature", "ignore")}
     places, coordinates = _places(matrix, names, request)
     kept = [i for i, name in enumerate(names) if roles.get(name) != "ignore" and i not in places]
@@ -235,7 +225,7 @@ def _bag(table: Table, roles: Roles) -> int:
             raise ask(table, [first, other], "bag")
     return first
 
-# %% ../../../nbs/data/files/20_single_cells.ipynb #5a816536
+# %% ../../../nbs/data/files/20_single_cells.ipynb #0ea0476e
 _CONDITION = re.compile(r"(disease|condition|phenotype)(state|status|group)?|group")
 
 
@@ -250,10 +240,8 @@ def _label(table: Table, roles: Roles, bags: Array, request: Request) -> Roles:
         raise ask(table, named, "label")
     if len(named) == 1:
         return {named[0]: "label"}
-    likely = [
-        table.names[p] for p in few if steady[p] == 1 and 0 < table.codes(p).max() < bags.max()
-    ]
-    if likely:
+    varied = [p for p in few if 0 < table.codes(p).max() < bags.max()]
+    if likely := [table.names[p] for p in varied if steady[p] == 1]:
         request.notes.append(
             f"No column is taken for the label. Each bag has one value of {some(likely, 12)}. "
             f"If one is the label, name it, as in {option('label_column', likely[0])}."
@@ -339,7 +327,7 @@ def _values(table: Table, position: int, role: str) -> Array:
             check_spelling([word for word in words if word not in gaps], role)
     return values
 
-# %% ../../../nbs/data/files/20_single_cells.ipynb #3febe8ce
+# %% ../../../nbs/data/files/20_single_cells.ipynb #a2d35ac3
 def read_anndata(source: Any, request: Request) -> Rows:
     """The cells of an AnnData, or of an `.h5ad` file."""
     data = _opened(source)
@@ -349,7 +337,7 @@ def read_anndata(source: Any, request: Request) -> Rows:
         raise FileError("It has no cells, or no column of obs that could name their samples.")
     for position, (_, column) in enumerate(list(obs.items())):
         obs.isetitem(position, _with_gaps(column))
-    layer = _layer(data, request.layer)
+    layer = _layer(data, request.layer or "X")
     matrix, names, coordinates = _matrix(data, layer, request)
     table = read_frame(obs)
     roles = _bag_and_given(table, request, [*names, *request.found])
