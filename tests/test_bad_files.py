@@ -127,10 +127,10 @@ def test_a_garbled_number_is_never_read_as_another(folder, name, garbled):
 @pytest.mark.parametrize("name", TEXTS)
 def test_text_that_is_cut_short_keeps_its_whole_rows(folder, name):
     content = SAMPLES[name]
-    for end in range(content.rindex(b"\n", 0, -1) + 2, len(content)):
+    for end in range(content.index(b"3.5"), len(content)):
         if reading := read_or_refuse(write(folder, content[:end])):
             whole = rows_of(reading)[:-1]  # nothing shows that the last number was longer
-            assert len(whole) >= 3 and whole == ROWS[: len(whole)], content[:end]
+            assert len(whole) >= 2 and whole == ROWS[: len(whole)], content[:end]
 
 
 @pytest.mark.parametrize("name", [name for name in SAMPLES if name not in TEXTS])
