@@ -1,5 +1,6 @@
 """What the deep models promise beyond the estimator contract."""
 
+import os
 import warnings
 
 import numpy as np
@@ -211,3 +212,29 @@ def test_a_fit_reseeds_no_gpu_that_it_does_not_use(task, monkeypatch):
     before = torch.get_rng_state()
     MiNet(epochs=1, device="cpu", random_state=0).fit(task.train.bags, task.train.y)
     assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize(
+    ("kind", "names"),
+    [
+        (MiNet, "screen use_sites anneal scale precision progress augment"),
+        (CausalMIL, "prior decode sampled_kl"),
+        (KernelAttentionMIL, "kernel gated"),
+    ],
+)
+def test_a_setting_outside_its_choices_is_refused(kind, names, task):
+    for name in names.split():
+        with pytest.raises(ValueError, match=f"{name} must be one of .*, not 'other'"):
+            kind(**{name: "other"}).fit(task.train.bags, task.train.y)
+
+
+def test_a_checkpoint_runs_no_code(task, tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "sprung"),)
+
+    model = MiNet(epochs=1, checkpoint=tmp_path).fit(task.train.bags, task.train.y)
+    torch.save(Trap(), *tmp_path.iterdir())
+    with pytest.raises(ValueError, match="is damaged"):
+        model.fit(task.train.bags, task.train.y)
+    assert not (tmp_path / "sprung").exists()
