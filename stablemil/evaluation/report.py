@@ -395,7 +395,7 @@ def write_page(
         has_tiles=has_tiles(found.bags),
         some_unpictured=not unshown and not all(row in images for row in tops),
         any_pictures=any(row in images for row in tops),
-        annotations=partial(_annotations, found),
+        annotations=cache(partial(_annotations, found)),
         sentence_name=SENTENCE,
     )
 
