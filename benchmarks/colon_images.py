@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from stablemil.data.image_bags import load_colon_cancer, load_colon_tissue
+from stablemil.data.benchmarks import load_colon_cancer, load_colon_tissue
 
 COMMANDS = (
     "embed images -o features --encoder timm/resnet18.a1_in1k --tile 62",

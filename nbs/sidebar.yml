@@ -94,16 +94,13 @@ website:
               - experiments/01_runner.ipynb
               - experiments/19_cohort_studies.ipynb
               - experiments/05_studies.ipynb
-              - experiments/07_tables.ipynb
               - experiments/11_image_studies.ipynb
-              - experiments/12_image_tables.ipynb
           - section: Data and images
             contents:
               - data/00_bags.ipynb
               - data/02_shifts.ipynb
               - data/04_benchmarks.ipynb
               - data/08_slides.ipynb
-              - data/10_image_bags.ipynb
               - data/13_cohorts.ipynb
               - images/01_reading.ipynb
               - images/03_tiling.ipynb

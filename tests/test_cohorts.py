@@ -162,20 +162,52 @@ def test_an_absent_derived_cohort_is_skipped_alone_and_keeps_its_runs(folder, mo
     assert "Skipping heart in cohorts" in capsys.readouterr().err
 
 
-def test_a_method_is_told_the_sites_and_patients_that_it_takes(monkeypatch):
+def test_a_method_is_told_the_sites_and_patients(monkeypatch):
     told = []
 
     class Spy(MeanLogistic):
-        def fit(self, bags, y, sites=None, groups=None):
-            told.extend([sites.tolist(), groups.tolist()])
-            return super().fit(bags, y)
+        def _fit(self, bags, positive):
+            told.extend([bags.sites.tolist(), bags.patients.tolist()])
+            super()._fit(bags, positive)
 
-    monkeypatch.setitem(cohort_studies.CONTENDERS, "StableMIL", Spy)
     bags, y = Bags(np.eye(4)[:, None], sites=list("aabb"), patients=list("pqrr")), np.arange(4) % 2
-    for method in cohort_studies.REAL_COHORTS.trials("cpu")[0].methods:
-        if method.name in ("StableMIL", "MeanLogistic"):
-            method.measure(Fold(bags, y, bags, y), 0)
+    cohort_studies._measure_fold(Spy, Fold(bags, y, bags, y), 0)
     assert told == [list("aabb"), list("pqrr")]
+
+
+@pytest.fixture
+def slides(folder):
+    """Made-up lung slides: 600 patients from 30 institutions, of whom 60 have a second slide."""
+    patients = np.arange(660) % 600
+    (folder / "tcga").mkdir()
+    arrays = {"x": np.ones((660, 2)), "bag": np.arange(660), "y": patients // 30 % 2}
+    splits = 1 + (patients + np.arange(10)[:, None]) % 3
+    np.savez(
+        folder / "tcga/lung.npz",
+        group=patients,
+        site=patients % 30,
+        published_split=splits,
+        **arrays,
+    )
+
+
+def test_a_published_split_leaves_its_validation_slides_unused(slides):
+    fold = cohort_studies.published_fold("tcga-lung", 1, False)
+    assert (set(fold.train_bags.patients % 3), set(fold.test_bags.patients % 3)) == ({2}, {1})
+    assert len(fold.train_y) == len(fold.test_y) == 220
+
+
+@pytest.mark.parametrize("setting", cohort_studies.SETTINGS)
+def test_the_hospitals_go_with_the_label_as_their_setting_says(slides, setting):
+    fold, against = cohort_studies.hospitals_fold("tcga-lung", setting, 0, False)
+    same = cohort_studies.hospitals_fold("tcga-lung", "fair", 0, False)[0]
+    train, test = fold.train_bags.patients, fold.test_bags.patients
+    assert test.tolist() == same.test_bags.patients.tolist()
+    assert len({*train, *test}) == len(train) + len(test)
+    assert (fold.train_bags.sites is None) == (setting == "unnamed")
+    group = dict(zip(test % 30, fold.test_y ^ against, strict=True))
+    agrees = np.array([group[site] for site in train % 30]) == fold.train_y
+    assert (len(agrees), agrees.mean()) == (160, 0.5 if setting == "fair" else 0.9)
 
 
 X = np.random.default_rng(0).normal(size=(2000, 12))

@@ -6,12 +6,11 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-import pandas as pd
 import pytest
 
 from stablemil.data import ImagePools
 from stablemil.experiments import image_studies, image_tables, read_results, runner
-from stablemil.experiments.catalogue import STUDIES, forecast
+from stablemil.experiments.catalogue import STUDIES
 from stablemil.experiments.image_studies import IMAGE_STUDIES, PAPER, SIZES
 
 NOTEBOOK = Path(__file__).parents[1] / "nbs/experiments/99_reproduce.ipynb"
@@ -43,7 +42,7 @@ def tiny(tmp_path, monkeypatch):
 
     def small_trials(seed, _):
         return [
-            replace(trial, methods=trial.methods[3:4]) for trial in table1.trials_at(seed, True)
+            replace(trial, methods=trial.methods[3:4]) for trial in table1.trials_at(seed, "smoke")
         ]
 
     size = replace(
@@ -68,7 +67,7 @@ def tiny(tmp_path, monkeypatch):
         yield tmp_path / "gpu"
 
 
-def run_notebook(events, stop_after=None):
+def run_notebook(events, stop_after=None, n_cells=None):
     """Run its cells as if torch had found a GPU. `events` gets what is stored and what is shown."""
     store = runner.append_row
 
@@ -86,20 +85,17 @@ def run_notebook(events, stop_after=None):
     exec(imports, scope := {})
     scope |= {"display": display, "torch": mock.Mock(**{"cuda.is_available.return_value": True})}
     with mock.patch.object(runner, "append_row", append_row), scope["plt"].rc_context():
-        for source in others:
+        for source in others[:n_cells]:
             exec(source, scope)
     return scope
 
 
-def test_the_notebook_forecasts_draws_early_and_resumes(tiny, capsys):
+def test_the_notebook_draws_early_and_resumes(tiny):
     with pytest.raises(KeyboardInterrupt):
         run_notebook(events := [], stop_after=2)
-    assert events[:2] == ["table1", "images"]
-    assert events[2].startswith("**Forecast")
-    assert "13 runs are left. Forecast:" in capsys.readouterr().out
     title = events.index("**Synthetic bags: accuracy (%)**")
     assert events[title + 1] == "DataFrame"
-    assert [events[:title].count(name) for name in ("table1", "images")] == [6, 1]
+    assert [events[:title].count(name) for name in ("table1", "images")] == [6, 0]
 
     scope = run_notebook(events := [])
     assert scope["PROFILE"] == "gpu"
@@ -110,14 +106,10 @@ def test_the_notebook_forecasts_draws_early_and_resumes(tiny, capsys):
     assert runs.groupby(["method", "seed"]).size().to_dict() == {(PAPER, s): 3 for s in range(3)}
 
 
-def test_the_forecast_is_the_time_on_the_clock_of_the_runs_that_are_left(tiny):
-    trial = STUDIES["images"].trials("gpu")[0]
-    row = dict.fromkeys(runner.COLUMNS, "0") | runner.identify(trial, trial.methods[0])
-    tiny.mkdir()
-    runner.append_row(
-        tiny / "images.tsv", row | {"metrics": "{}", "seconds": "900", "profile": "gpu"}
-    )
-    expected = {"runs": 9, "hours": 2.25, "runs_left": 8, "hours_left": 2.0}
-    pd.testing.assert_frame_equal(
-        forecast("gpu", tiny, ["images"]), pd.DataFrame(expected, ["images"])
-    )
+def test_without_a_gpu_the_notebook_runs_nothing(tiny, monkeypatch):
+    monkeypatch.setenv("STABLEMIL_PROFILE", "")
+    monkeypatch.setitem(STUDIES, "subtypes", STUDIES["table1"])
+    monkeypatch.chdir(NOTEBOOK.parent)
+    monkeypatch.setattr(runner, "_keep_current", lambda *_: pytest.fail("a study was run"))
+    run_notebook(events := [], n_cells=3)
+    assert events.count("DataFrame") == 4

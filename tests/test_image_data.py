@@ -10,8 +10,8 @@ from scipy.io import savemat
 
 from stablemil.data import (
     MissingDataError,
+    benchmarks,
     coloured_bags,
-    image_bags,
     load_colon_cancer,
     load_colon_tissue,
     load_image_pools,
@@ -138,7 +138,7 @@ def write_tissue(root):
         pixels = np.dstack([columns, rows, np.full_like(rows, n)]).astype(np.uint8)
         Image.fromarray(pixels).save(folder / f"img{n}.bmp")
         marks = {"epithelial": [] if n % 2 else [[35.5, 9.5]], "others": [[40, 30], [0.2, 1.5]]}
-        for kind in image_bags._NUCLEI:
+        for kind in benchmarks._NUCLEI:
             centres = np.reshape(marks.get(kind, []), (-1, 2))
             savemat(folder / f"img{n}_{kind}.mat", {"detection": centres})
     return root
@@ -146,16 +146,16 @@ def write_tissue(root):
 
 @pytest.fixture
 def unpacked(data, monkeypatch):
-    monkeypatch.setattr(image_bags, "_COLON_IMAGES", 4)
+    monkeypatch.setattr(benchmarks, "_COLON_IMAGES", 4)
     return write_tissue(data / "colon_cancer/CRCHistoPhenotypes_2016_04_28/Classification")
 
 
 @pytest.fixture
 def packed(data, tmp_path, monkeypatch):
-    monkeypatch.setattr(image_bags, "_COLON_IMAGES", 4)
+    monkeypatch.setattr(benchmarks, "_COLON_IMAGES", 4)
     root = write_tissue(tmp_path / "loose")
     (data / "colon_cancer").mkdir(parents=True)
-    paths = [data / "colon_cancer" / name for name in image_bags._COLON_ARCHIVES]
+    paths = [data / "colon_cancer" / name for name in benchmarks._COLON_ARCHIVES]
     for path, numbers in zip(paths, [(2, 1), (3, 4)], strict=True):
         with tarfile.open(path, "w:xz", preset=0) as archive:
             for n in numbers:
@@ -179,8 +179,8 @@ def test_colon_patches_are_centred_on_their_nuclei(layout, request):
 def test_the_colon_cache_is_used_mended_and_not_trusted_for_other_archives(
     packed, tmp_path, monkeypatch
 ):
-    calls, unpack = [], image_bags._unpack
-    monkeypatch.setattr(image_bags, "_unpack", lambda *given: calls.append(1) or unpack(*given))
+    calls, unpack = [], benchmarks._unpack
+    monkeypatch.setattr(benchmarks, "_unpack", lambda *given: calls.append(1) or unpack(*given))
     load_colon_cancer(2)
     assert not (tmp_path / "cache").exists()
     first = load_colon_tissue(4)

@@ -43,7 +43,8 @@ def test_the_last_notebook_reruns_every_study_and_draws_the_results(has_real_dat
         assert set(runs.method) == in_full
         assert len(runs) == sum(len(trial.methods) for trial in study.trials("smoke"))
         empty_pool = runs.reindex(columns=["pool_size"]).pool_size == 0
-        assert (runs.accuracy.between(0, 1) != empty_pool).all()
+        metric = {"hospitals": "auc", "survival": "concordance"}.get(name, "accuracy")
+        assert (runs[metric].between(0, 1) != empty_pool).all()
     if not has_real_data:
         pytest.skip("passed, but for the studies that need the real data sets in STABLEMIL_DATA")
     assert {path.stem for path in tmp_path.glob("smoke/pictures/*")} == set(PICTURES)

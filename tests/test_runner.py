@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -13,8 +14,10 @@ import torch
 
 import stablemil
 from stablemil import __version__
-from stablemil.experiments import Method, Outcome, Trial, read_results, run_trials
-from stablemil.experiments.runner import code_commit
+from stablemil.baselines import MILES, MiGraph
+from stablemil.experiments import Method, Outcome, Trial, read_results, run_trials, runner
+from stablemil.experiments.catalogue import STUDIES
+from stablemil.experiments.runner import code_commit, fingerprint
 
 run = partial(run_trials, progress=False)
 METHODS = [
@@ -118,6 +121,70 @@ def test_a_file_without_commits_opens_whole_and_resumes(tmp_path, rerun, n_old):
     runs = read_results(path)
     assert runs.commit.tolist() == [""] * n_old + [code_commit()] * (6 - n_old)
     assert runs.iloc[0].equals(old.iloc[0])
+
+
+@pytest.fixture
+def edit(tmp_path, monkeypatch):
+    """Adds a line to a module, in a copy of the package that the fingerprints then read."""
+    copy = shutil.copytree(Path(stablemil.__file__).parent, tmp_path / "stablemil")
+    monkeypatch.setattr(stablemil, "__file__", str(copy / "__init__.py"))
+    parsed = runner._parsed
+    overrides = {}
+    monkeypatch.setattr(runner, "_parsed", lambda name: overrides.get(name) or parsed(name))
+
+    def add(module, line):
+        name = f"stablemil.{module}"
+        parsed(name)  # so that the cache holds it as it was
+        with (copy / f"{module.replace('.', '/')}.py").open("a") as file:
+            file.write(f"\n{line}\n")
+        overrides[name] = parsed.__wrapped__(name)
+        runner._digest.cache_clear()
+
+    yield add
+    runner._digest.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("module", "line", "changed"),
+    [
+        ("baselines.migraph", "# a comment", set()),
+        ("cli.console", "WIDTH = 1", set()),
+        ("experiments.tables", "DIGITS = 1", set()),
+        ("baselines.migraph", "WIDTH = 1", {"miGraph", "MICS"}),
+        ("stable.settings", "FOLDS = 1", {"StableMIL"}),
+        ("data.shifts", "SIZE = 1", {"miGraph", "MICS", "MILES", "StableMIL"}),
+        ("core.estimator", "SIZE = 1", {"miGraph", "MICS", "MILES", "StableMIL"}),
+    ],
+)
+def test_a_fingerprint_follows_the_code_of_the_method_and_of_its_task(edit, module, line, changed):
+    trial = STUDIES["table1"].trials("cpu")[0]
+    methods = [m for m in trial.methods if m.name in ("miGraph", "MICS", "MILES", "StableMIL")]
+
+    def fingerprints():
+        return {(m.name, fingerprint(trial.build, m.measure, *m.uses)) for m in methods}
+
+    before = fingerprints()
+    edit(module, line)
+    assert {name for name, _ in fingerprints() - before} == changed
+
+
+def test_every_method_of_every_study_names_its_code():
+    assert all(m.uses for study in STUDIES.values() for t in study.trials("cpu") for m in t.methods)
+
+
+def test_runs_of_changed_code_are_set_aside_whole_and_done_again(path, edit):
+    methods = [replace(m, uses=[kind]) for m, kind in zip(METHODS, (MILES, MiGraph), strict=True)]
+    run(trials(), path, methods=["sum"])  # as stored by a release that had no fingerprints
+    assert run(trials(methods), path) == Outcome(ran=6)
+    assert run(trials(methods), path) == Outcome(kept=6)
+    before = read_results(path).query("method == 'max'").reset_index(drop=True)
+    edit("baselines.migraph", "WIDTH = 1")
+    assert run(trials(methods), path, skip=["range"]) == Outcome()
+    assert run(trials(methods, seeds=2), path) == Outcome(ran=2, kept=2)
+    assert stored(path) == [each for each in EVERY_RUN if each != ("max", 2)]
+    aside = read_results(path.with_suffix(".outdated.tsv"))
+    assert aside.method.tolist() == ["sum"] * 3 + ["max"] * 3
+    assert aside[3:].reset_index(drop=True).equals(before)
 
 
 def test_a_trial_is_built_once_and_only_if_needed(path):

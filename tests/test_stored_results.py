@@ -19,6 +19,9 @@ TOLERANCE = 0.01
 
 # For each study, a task and the methods to rerun on its first trial.
 ROWS = {
+    "subtypes": ("tcga-breast", ["SiteRidge"]),
+    "hospitals": ("tcga-breast", ["StableMIL", "SiteRidge"]),
+    "survival": ("tcga-kidney-survival", ["PooledRidgeSurvival"]),
     "table1": ("low dimension", ["mi-SVM", "MILES", "miFV", "StableMIL"]),
     "figure2": ("low dimension", ["StableMIL (paper)", "ceiling"]),
     "ablation": ("background", ["StableMIL"]),

@@ -29,7 +29,7 @@ def command(*arguments):
 def no_data(tmp_path, monkeypatch):
     monkeypatch.delenv("STABLEMIL_DATA", raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "empty"))
-    monkeypatch.setattr(studies, "instances", studies.instances.__wrapped__)
+    studies.instances.cache_clear()
     monkeypatch.setattr("stablemil.data.folder._download", lambda *_: pytest.fail("a download"))
 
 

@@ -15,22 +15,22 @@ if TYPE_CHECKING:
     from stablemil.data.bags import Bags as Bags
     from stablemil.data.benchmarks import CLASSIC_SETS as CLASSIC_SETS
     from stablemil.data.benchmarks import ImagePools as ImagePools
+    from stablemil.data.benchmarks import coloured_bags as coloured_bags
     from stablemil.data.benchmarks import gradient_features as gradient_features
     from stablemil.data.benchmarks import load_classic as load_classic
+    from stablemil.data.benchmarks import load_colon_cancer as load_colon_cancer
+    from stablemil.data.benchmarks import load_colon_tissue as load_colon_tissue
     from stablemil.data.benchmarks import load_fashion_mnist as load_fashion_mnist
     from stablemil.data.benchmarks import load_image_pools as load_image_pools
     from stablemil.data.benchmarks import load_kuzushiji as load_kuzushiji
     from stablemil.data.benchmarks import load_mnist as load_mnist
     from stablemil.data.benchmarks import load_newsgroups as load_newsgroups
     from stablemil.data.benchmarks import topic_features as topic_features
+    from stablemil.data.benchmarks import witness_bags as witness_bags
     from stablemil.data.cohorts import COHORTS as COHORTS
     from stablemil.data.cohorts import load_cohort as load_cohort
     from stablemil.data.folder import MissingDataError as MissingDataError
     from stablemil.data.folder import find_file as find_file
-    from stablemil.data.image_bags import coloured_bags as coloured_bags
-    from stablemil.data.image_bags import load_colon_cancer as load_colon_cancer
-    from stablemil.data.image_bags import load_colon_tissue as load_colon_tissue
-    from stablemil.data.image_bags import witness_bags as witness_bags
     from stablemil.data.shifts import SCENARIOS as SCENARIOS
     from stablemil.data.shifts import Sample as Sample
     from stablemil.data.shifts import Task as Task
@@ -56,15 +56,13 @@ else:
                 "load_mnist",
                 "load_newsgroups",
                 "topic_features",
-            ],
-            "cohorts": ["COHORTS", "load_cohort"],
-            "folder": ["MissingDataError", "find_file"],
-            "image_bags": [
                 "coloured_bags",
                 "load_colon_cancer",
                 "load_colon_tissue",
                 "witness_bags",
             ],
+            "cohorts": ["COHORTS", "load_cohort"],
+            "folder": ["MissingDataError", "find_file"],
             "shifts": [
                 "SCENARIOS",
                 "cohort_scenario",

@@ -8,13 +8,13 @@ __all__ = ['ADDRESSES', 'Labelled', 'PACED', 'SAME_PATIENT', 'RATE', 'BAND', 'WI
            'TILE', 'GRID', 'ENCODER', 'COHORTS', 'UNSCORED', 'TCGA', 'TCGA_OUTCOMES', 'ecg_strips', 'build_ecg',
            'build_birds', 'build_kidney', 'colon_tiles', 'build_colon', 'Cohort', 'published_splits', 'load_cohort']
 
-# %% ../../nbs/data/13_cohorts.ipynb #9ac7f6b0
+# %% ../../nbs/data/13_cohorts.ipynb #62e13e5b
 import hashlib
 import re
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,10 +25,17 @@ import pandas as pd
 from scipy.signal import butter, sosfiltfilt
 
 from .bags import Array, Bags
+from .benchmarks import load_colon_cancer, load_colon_tissue
 from .files.exporting import write_bags
-from .files.reading import read_file
-from .folder import MissingDataError, cache_folder, data_folders, find_file, tar_files
-from .image_bags import load_colon_cancer, load_colon_tissue
+from .files.reading import read_bags
+from stablemil.data.folder import (
+    MissingDataError,
+    cached,
+    data_folders,
+    find_file,
+    stamps,
+    tar_files,
+)
 
 # %% ../../nbs/data/13_cohorts.ipynb #c69e396d
 ADDRESSES = {
@@ -50,17 +57,9 @@ def _from_the_extra() -> Iterator[None]:
         advice = 'To build this cohort, run: pip install "stablemil[cohorts]"'
         raise ImportError(f"{error}. {advice}", name=error.name) from error
 
-# %% ../../nbs/data/13_cohorts.ipynb #54dafb24
+# %% ../../nbs/data/13_cohorts.ipynb #c34354d6
 def _kept(name: str, recipe: object, build: Callable[[], Labelled]) -> Labelled:
-    path = cache_folder() / f"{name}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:12]}.npz"
-    with suppress(OSError, ValueError):
-        if (stored := read_file(path)).y is not None:
-            return stored.bags, stored.y
-    bags, y = build()
-    with suppress(OSError):  # a full or read-only cache costs only time
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_bags(path, bags, y)
-    return bags, y
+    return cached(name, recipe, build, read_bags, lambda path, made: write_bags(path, *made))
 
 # %% ../../nbs/data/13_cohorts.ipynb #1c171ac2
 PACED = ("102", "104", "107", "217")
@@ -119,7 +118,7 @@ def ecg_strips(folder: Path) -> Labelled:
     )
     return bags, np.array([bag.any() for bag in causes], dtype=int)
 
-# %% ../../nbs/data/13_cohorts.ipynb #1b0b7b07
+# %% ../../nbs/data/13_cohorts.ipynb #936a8bc9
 N_RECORDS = 44
 _RECORD_FILE = re.compile(r"[12]\d\d\.(hea|dat|atr)")
 
@@ -159,8 +158,8 @@ def build_ecg() -> Labelled:
                 raise ValueError(f"Expected {N_RECORDS} unpaced records, but found {len(found)}.")
             return ecg_strips(folder)
 
-    stamps = [(path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    bags, y = _kept("ecg", (stamps, BAND, WINDOW.tolist(), STRIP_SECONDS, FEWEST_BEATS), build)
+    recipe = stamps(files), BAND, WINDOW.tolist(), STRIP_SECONDS, FEWEST_BEATS
+    bags, y = _kept("ecg", recipe, build)
     chosen = np.random.RandomState(0).random_sample(len(y)) < STRIP_SHARE
     return bags[chosen], y[chosen]
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MissingDataError', 'cache_folder', 'data_folders', 'find_file', 'cache_path', 'stamps', 'cached', 'tar_files']
 
-# %% ../../nbs/data/03_folder.ipynb #e0b16de3
+# %% ../../nbs/data/03_folder.ipynb #a939e33d
 import hashlib
 import lzma
 import os
@@ -20,12 +20,11 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from http.client import HTTPException
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeVar
 from urllib.request import urlopen
 
 import numpy as np
 
-from .bags import Array
 from .files.writing import atomic
 
 # %% ../../nbs/data/03_folder.ipynb #8357f2a7
@@ -78,7 +77,10 @@ def _download(url: str, target: Path, checksum: str) -> Path:
             raise OSError("its checksum is wrong")
         return partial.replace(target)
 
-# %% ../../nbs/data/03_folder.ipynb #102ad8ad
+# %% ../../nbs/data/03_folder.ipynb #1b3b73b9
+_Made = TypeVar("_Made")
+
+
 def cache_path(name: str, key: object, home: Path | None = None) -> Path:
     """The cache's place for whatever is made from `key`."""
     digest = hashlib.sha256(repr(key).encode()).hexdigest()[:12]
@@ -90,18 +92,32 @@ def stamps(paths: list[Path]) -> list[tuple[int, int]]:
     return [(path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
 
 
-def cached(name: str, key: object, build: Callable[[], dict[str, Array]]) -> dict[str, Array]:
-    """The arrays that `build` gives, from the cache if a whole copy is there."""
-    path = cache_path(name, key).with_suffix(".npz")
-    unreadable = suppress(OSError, ValueError, EOFError, zipfile.BadZipFile)
-    with unreadable, path.open("rb") as file, np.load(file) as stored:
+def _read_arrays(path: Path) -> Any:
+    with path.open("rb") as file, np.load(file) as stored:
         return dict(stored)
-    arrays: dict[str, Any] = build()
+
+
+def _write_arrays(path: Path, arrays: Any) -> None:
+    with atomic(path) as draft, draft.open("wb") as output:
+        np.savez(output, **arrays)
+
+
+def cached(
+    name: str,
+    key: object,
+    build: Callable[[], _Made],
+    read: Callable[[Path], _Made] = _read_arrays,
+    write: Callable[[Path, _Made], None] = _write_arrays,
+) -> _Made:
+    """What `build` gives, by default a dict of arrays: from the cache, if a whole copy is there."""
+    path = cache_path(name, key).with_suffix(".npz")
+    with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile):
+        return read(path)
+    made = build()
     with suppress(OSError):  # a full or read-only cache costs only time
         path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic(path) as draft, draft.open("wb") as output:
-            np.savez(output, **arrays)
-    return arrays
+        write(path, made)
+    return made
 
 # %% ../../nbs/data/03_folder.ipynb #2ad2d972
 def tar_files(path: Path, pattern: str) -> Iterator[tuple[PurePosixPath, bytes]]:

@@ -6,10 +6,10 @@
 __all__ = ['Ceiling', 'Method', 'Outcome', 'ROBUSTNESS_ROWS', 'Trial', 'compare_robustness', 'read_results', 'reproduce',
            'robustness_task', 'run_trials']
 
-# %% ../../nbs/experiments/index.ipynb #b146409a
-from .catalogue import ROBUSTNESS_ROWS as ROBUSTNESS_ROWS
-from .catalogue import compare_robustness as compare_robustness
+# %% ../../nbs/experiments/index.ipynb #db148723
 from .catalogue import reproduce as reproduce
+from .robustness import ROBUSTNESS_ROWS as ROBUSTNESS_ROWS
+from .robustness import compare_robustness as compare_robustness
 from .robustness import robustness_task as robustness_task
 from .runner import Method as Method
 from .runner import Outcome as Outcome

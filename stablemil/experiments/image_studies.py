@@ -4,10 +4,9 @@
 
 # %% auto #0
 __all__ = ['CAUSAL', 'OBJECTIVE', 'PAPER', 'MINET', 'ATTENTION', 'KERNEL', 'MIVAE', 'SUPERVISED', 'UNSITED', 'UNSKIPPED',
-           'VOTING', 'SITED', 'EVERY', 'VARIANTS', 'SIZES', 'IMAGE_STUDIES', 'Size', 'image_pools', 'ImageStudy']
+           'VOTING', 'SITED', 'EVERY', 'VARIANTS', 'SIZES', 'IMAGE_STUDIES', 'Size', 'image_pools']
 
-# %% ../../nbs/experiments/11_image_studies.ipynb #cd7b053a
-import warnings
+# %% ../../nbs/experiments/11_image_studies.ipynb #43f35361
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -19,14 +18,21 @@ import numpy as np
 from sklearn.metrics import average_precision_score
 from sklearn.model_selection import KFold
 
-from ..core.validation import WeakSignalWarning
+from .. import deep
 from ..data.bags import Array, Bags
-from ..data.benchmarks import ImagePools, load_image_pools
+from stablemil.data.benchmarks import (
+    ImagePools,
+    coloured_bags,
+    load_colon_cancer,
+    load_image_pools,
+    tinted_bags,
+    witness_bags,
+)
 from ..data.folder import MissingDataError
-from ..data.image_bags import coloured_bags, load_colon_cancer, tinted_bags, witness_bags
 from ..data.shifts import Sample
+from ..deep.pooling import SupervisedNet
 from .runner import Method, Trial
-from .studies import PROFILES, check_names
+from .studies import PROFILES, Study, fit_quietly
 
 # %% ../../nbs/experiments/11_image_studies.ipynb #283fefaa
 CAUSAL, OBJECTIVE, PAPER = "CausalMIL", "CausalMIL (paper's objective)", "CausalMIL (paper)"
@@ -110,11 +116,14 @@ SIZES = {
     },
 }
 
-# %% ../../nbs/experiments/11_image_studies.ipynb #20d2475d
-def _model(name: str, network: str, **options: Any) -> Any:
-    from stablemil import deep  # here, so that listing the studies imports no network
-    from stablemil.deep.pooling import SupervisedNet
+# %% ../../nbs/experiments/11_image_studies.ipynb #382e5f7e
+_NETWORKS: dict[str, Any] = {
+    **{MINET: deep.MiNet, ATTENTION: deep.AttentionMIL, KERNEL: deep.KernelAttentionMIL},
+    **{MIVAE: deep.MIVAE, CAUSAL: deep.CausalMIL, SUPERVISED: SupervisedNet},
+}
 
+
+def _model(name: str, network: str, **options: Any) -> Any:
     if name in VARIANTS:
         return _model(VARIANTS[name][0], network, **VARIANTS[name][1] | options)
     if name == OBJECTIVE:
@@ -123,11 +132,7 @@ def _model(name: str, network: str, **options: Any) -> Any:
         return deep.CausalMIL(**{key: paper[key] for key in loss}, **options)
     if name == PAPER:
         return deep.CausalMIL.from_paper(encoder=network, **options)
-    kinds = {
-        **{MINET: deep.MiNet, ATTENTION: deep.AttentionMIL, KERNEL: deep.KernelAttentionMIL},
-        **{MIVAE: deep.MIVAE, CAUSAL: deep.CausalMIL, SUPERVISED: SupervisedNet},
-    }
-    return kinds[name](**options)
+    return _NETWORKS[name](**options)
 
 # %% ../../nbs/experiments/11_image_studies.ipynb #114af745
 @dataclass(frozen=True)
@@ -154,25 +159,25 @@ def _logits(model: Any, bags: Bags) -> Array:
     alone = Bags.from_sizes(bags.take(rows), np.ones(len(rows), dtype=int))
     return model.decision_function(alone)[copies]
 
-# %% ../../nbs/experiments/11_image_studies.ipynb #e9e90109
+# %% ../../nbs/experiments/11_image_studies.ipynb #092a94bd
 def _score(name: str, model: Any, bags: Bags) -> dict[str, float]:
     y, truth = _labels(bags)
     metrics = {}
     name = VARIANTS[name][0] if name in VARIANTS else name
     if name in _MAX_POOLED:
         scores = _logits(model, bags)
-        called = np.maximum.reduceat(scores, bags.offsets[:-1]) > 0
+        predicted = np.maximum.reduceat(scores, bags.offsets[:-1]) > 0
     else:
         scores = np.concatenate(model.instance_scores(bags))
-        called = model.predict(bags)
+        predicted = model.predict(bags)
     if name in (ATTENTION, KERNEL):
         weights = np.concatenate(model.instance_scores(bags, kind="weights"))
         metrics["weights_ap"] = average_precision_score(truth, weights)
     metrics["instance_accuracy"] = np.mean((scores > 0) == truth)
     metrics["instance_ap"] = average_precision_score(truth, scores)
-    return metrics | {"prevalence": truth.mean(), "accuracy": np.mean(called == y)}
+    return metrics | {"prevalence": truth.mean(), "accuracy": np.mean(predicted == y)}
 
-# %% ../../nbs/experiments/11_image_studies.ipynb #70f624ca
+# %% ../../nbs/experiments/11_image_studies.ipynb #49113a4a
 def _measure(name: str, network: str, size: Size, data: _Data, seed: int) -> dict[str, float]:
     options: dict[str, Any] = {"augment": "tissue"} if network == "colon" else {}
     options |= {} if size.epochs is None else {"epochs": size.epochs}
@@ -181,8 +186,8 @@ def _measure(name: str, network: str, size: Size, data: _Data, seed: int) -> dic
     model = _model(name, network, progress=False, random_state=seed, **options)
     y, truth = _labels(data.train)
     y = y if data.y is None else data.y
-    with warnings.catch_warnings(action="ignore", category=WeakSignalWarning):  # the score says it
-        model.fit(data.train, y, *([data.train.split(truth)] if name == SUPERVISED else []))
+    told = {"instance_labels": data.train.split(truth)} if name == SUPERVISED else {}
+    fit_quietly(model, data.train, y, data.test, **told)
     metrics = _score(name, model, data.test)
     if data.unshifted is not None:
         unshifted = _score(name, model, data.unshifted)
@@ -196,7 +201,7 @@ def _measure(name: str, network: str, size: Size, data: _Data, seed: int) -> dic
 def _methods(size: Size, network: str, names: Iterable[str] | None = None) -> list[Method]:
     settings = {"n_train": size.n_train, "n_test": size.n_test, "epochs": size.epochs}
     return [
-        Method(name, partial(_measure, name, network, size), settings)
+        Method(name, partial(_measure, name, network, size), settings, [*_NETWORKS.values()])
         for name in names or size.methods
     ]
 
@@ -326,41 +331,18 @@ def _sites(profile: str, size: Size, seed: int) -> Iterator[Trial]:
         "kuzushiji", seed, build, _methods(size, "coloured"), {"labels": "one colour a bag"}
     )
 
-# %% ../../nbs/experiments/11_image_studies.ipynb #b866eb69
-@dataclass(frozen=True)
-class ImageStudy:
-    """Like a `Study`, but with a size for each profile in `SIZES`."""
+# %% ../../nbs/experiments/11_image_studies.ipynb #0cd65313
+def _study(name: str, trials: Callable[[str, Size, int], Iterable[Trial]]) -> Study:
+    def trials_at(seed: int, profile: str) -> Iterable[Trial]:
+        size = SIZES[profile][name]
+        methods = size.repeated if seed and size.repeated else size.methods
+        return trials(profile, replace(size, methods=methods), seed)
 
-    name: str
-    trials_at: Callable[[str, Size, int], Iterable[Trial]]
-    needs: tuple[str, ...]
-
-    def trials(self, profile: str) -> list[Trial]:
-        """Every trial of a profile, a seed at a time. No data is read."""
-        check_names("profile", [profile], PROFILES)
-        size = SIZES[profile][self.name]
-        trials = list(self.trials_at(profile, size, 0))
-        later = replace(size, methods=size.repeated or size.methods)
-        return trials + [t for s in range(1, size.seeds) for t in self.trials_at(profile, later, s)]
-
-    def load(self, profile: str) -> None:
-        """Read what the study needs, or raise `MissingDataError`."""
-        for source in self.needs:
-            if source == "colon":
-                _tissue(profile)
-            else:
-                image_pools(source, profile)
+    return Study(trials_at, {profile: SIZES[profile][name].seeds for profile in PROFILES})
 
 
-IMAGE_STUDIES = {
-    study.name: study
-    for study in (
-        ImageStudy("targets", _targets, ("mnist", "fashion")),
-        ImageStudy("images", _images, ("mnist", "fashion", "kuzushiji")),
-        ImageStudy("colon", _colon, ("colon",)),
-        ImageStudy("coloured", _coloured, ("mnist", "fashion")),
-        ImageStudy("sites", _sites, ("mnist", "fashion", "kuzushiji")),
-        ImageStudy("starts", _starts, ("fashion",)),
-        ImageStudy("sensitivity", _sensitivity, ("fashion",)),
-    )
+_TRIALS: dict[str, Callable[..., Iterable[Trial]]] = {
+    **{"targets": _targets, "images": _images, "colon": _colon, "coloured": _coloured},
+    **{"sites": _sites, "starts": _starts, "sensitivity": _sensitivity},
 }
+IMAGE_STUDIES = {name: _study(name, trials) for name, trials in _TRIALS.items()}
