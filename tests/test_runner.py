@@ -147,10 +147,10 @@ def edit(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("module", "line", "changed"),
     [
-        ("baselines.migraph", "# a comment", set()),
+        ("baselines.svms", "# a comment", set()),
         ("cli.console", "WIDTH = 1", set()),
         ("experiments.tables", "DIGITS = 1", set()),
-        ("baselines.migraph", "WIDTH = 1", {"miGraph", "MICS"}),
+        ("baselines.svms", "WIDTH = 1", {"miGraph", "MICS"}),
         ("stable.settings", "FOLDS = 1", {"StableMIL"}),
         ("data.shifts", "SIZE = 1", {"miGraph", "MICS", "MILES", "StableMIL"}),
         ("core.estimator", "SIZE = 1", {"miGraph", "MICS", "MILES", "StableMIL"}),
@@ -178,7 +178,7 @@ def test_runs_of_changed_code_are_set_aside_whole_and_done_again(path, edit):
     assert run(trials(methods), path) == Outcome(ran=6)
     assert run(trials(methods), path) == Outcome(kept=6)
     before = read_results(path).query("method == 'max'").reset_index(drop=True)
-    edit("baselines.migraph", "WIDTH = 1")
+    edit("baselines.svms", "WIDTH = 1")
     assert run(trials(methods), path, skip=["range"]) == Outcome()
     assert run(trials(methods, seeds=2), path) == Outcome(ran=2, kept=2)
     assert stored(path) == [each for each in EVERY_RUN if each != ("max", 2)]

@@ -9,7 +9,7 @@ __all__ = ['PAPER', 'DEFAULT', 'WITH_SITES', 'CEILING', 'ESTIMATORS', 'SIMPLE', 
            'svm_margins', 'Ceiling', 'fit_quietly', 'shift_method', 'threshold_method', 'Fold', 'fold_method',
            'instances', 'check_names', 'Study', 'triples']
 
-# %% ../../nbs/experiments/05_studies.ipynb #b5c36ec1
+# %% ../../nbs/experiments/05_studies.ipynb #dd88cb2e
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -30,10 +30,9 @@ from ..baselines.svms import MiGraph, MiSVM
 from ..baselines.weighted import MICS, MIKI, MILESPlus
 from ..core.estimator import BagClassifier
 from ..core.kernels import as_tensor, bag_maxima, kernel_product
-from ..core.outcomes import take
 from ..core.pipelines import layers
 from ..core.validation import BagsLike, CautionWarning, check_instance_labels
-from ..data.bags import Array, Bags
+from ..data.bags import Array, Bags, take_bags
 from stablemil.data.benchmarks import (
     CLASSIC_SETS,
     gradient_features,
@@ -177,7 +176,7 @@ def threshold_method(threshold: float) -> Method:
     measure = partial(_measure_threshold, threshold)
     return Method(PAPER, measure, {"threshold": threshold}, [StableMIL])
 
-# %% ../../nbs/experiments/05_studies.ipynb #ddfbd5fe
+# %% ../../nbs/experiments/05_studies.ipynb #7b40482e
 SMALL_FOLD = 40
 
 
@@ -195,7 +194,7 @@ class Fold:
         """From positions among `bags`. A `small` fold keeps a few dozen of each kind."""
         if small:
             train, test = (rows[:: max(1, len(rows) // SMALL_FOLD)] for rows in (train, test))
-        return cls(bags[train], take(y, train), bags[test], take(y, test))
+        return cls(bags[train], take_bags(y, train), bags[test], take_bags(y, test))
 
 
 GRIDS: dict[str, Mapping[str, Sequence[Any]]] = {
