@@ -80,7 +80,7 @@ def squares(table: Any, centre: Array) -> Array:
     stored = np.bincount(table.indices, (table.data - centre[table.indices]) ** 2, len(centre))
     return stored + (table.shape[0] - np.bincount(table.indices, minlength=len(centre))) * centre**2
 
-# %% ../../nbs/core/10_points.ipynb #64c24d41
+# %% ../../nbs/core/10_points.ipynb #5e8e9dda
 Scale = Literal["range", "standard"] | None
 
 
@@ -90,6 +90,7 @@ def fit_scaling(bags: Bags, positive: Array, scale: Scale) -> tuple[Array, Array
     means, (lows, highs) = survey(bags, positive, tame=scale == "range")
     centre = means.T @ (bags.sizes / bags.n_instances)
     spread = highs.max(axis=0).astype(np.float64) - lows.min(axis=0)
+    centre = np.where(spread > 0, centre, highs[1])  # a constant's mean, without rounding
     varies = spread > 1e-13 * np.abs(centre)  # less than this is rounding error
     if scale == "range":
         spread = np.maximum(highs[0] - lows[0], spread / 2)
