@@ -341,6 +341,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
             'stablemil.cli.commands': { 'stablemil.cli.commands.Protocol': ('cli/commands.html#protocol', 'stablemil/cli/commands.py'),
                                         'stablemil.cli.commands._check_geojson': ( 'cli/commands.html#_check_geojson',
                                                                                    'stablemil/cli/commands.py'),
+                                        'stablemil.cli.commands._compare': ('cli/commands.html#_compare', 'stablemil/cli/commands.py'),
                                         'stablemil.cli.commands._figure': ('cli/commands.html#_figure', 'stablemil/cli/commands.py'),
                                         'stablemil.cli.commands._for_bags': ('cli/commands.html#_for_bags', 'stablemil/cli/commands.py'),
                                         'stablemil.cli.commands._imported': ('cli/commands.html#_imported', 'stablemil/cli/commands.py'),

@@ -634,7 +634,30 @@ def _marked_causes(reading: Any, model: Any) -> list[Any] | None:
     is_plain = model.pos_label not in (0, -1) and set(marks.tolist()) in ({0, 1}, {-1, 1})
     return reading.bags.split(marks == 1) if is_plain else None
 
-# %% ../../nbs/cli/02_commands.ipynb #933da55f
+# %% ../../nbs/cli/02_commands.ipynb #7173c2a0
+def _compare(
+    models: dict[str, Any], plan: Any, settings: Settings, done: dict[str, Any], evidence: Any
+) -> int:
+    """Put each method's result in `done`, give the first's to `evidence`, and count failures."""
+    from stablemil.evaluation.protocols import cross_validate, of_covariates
+
+    names = [*models] + [ALONE] * (plan.study.layout.covariates is not None)
+    for number, name in enumerate(names, 1):
+        say(f"Evaluating {name} by {plan.by} ({number} of {len(names)})...")
+        is_explained = number == 1 and evidence is not None  # which gives the cautions itself
+        try:
+            with blaming(settings):
+                if name != ALONE:
+                    done |= cross_validate({name: models[name]}, plan, quiet=is_explained)
+                elif done:
+                    done[name] = of_covariates(next(iter(done.values())))
+        except MISTAKES as error:
+            say(f"Error: {name} failed. {describe_error(error)}")
+        if is_explained and done:
+            evidence(done[name])
+    return len(names) - len(done)
+
+# %% ../../nbs/cli/02_commands.ipynb #243a2edc
 _USUAL = ("StableMIL", "MeanLogistic", "SummaryForest", "MILES", "MiFV")
 
 
@@ -679,7 +702,7 @@ def evaluate(
     names = [name for given in methods or () for name in given.split(",")]
     make_models(names or list(_USUAL), settings, seed, device)  # so that a typing error stops early
     from stablemil.evaluation.out_of_fold import check_sensitivity, explain_folds
-    from stablemil.evaluation.protocols import check_study, cross_validate, make_plan, of_covariates
+    from stablemil.evaluation.protocols import check_study, make_plan
 
     reading = read_labelled(file, flags)
     names = names or [name for name in _USUAL if name in methods_for(reading.outcome)]
@@ -691,43 +714,32 @@ def evaluate(
         study = check_study(models, reading.bags, reading.y, instance_labels=marks)
     check_sensitivity(models[leader], study, sensitivity)
     headings = _protocols(by, study, folds)
-    names = [*models] + [ALONE] * (study.layout.covariates is not None)
     finished: dict[str, dict[str, Any]] = {protocol: {} for protocol in headings}
 
-    def run(name: str, plan: Any, done: dict[str, Any]) -> None:
-        say(f"Evaluating {name} by {plan.by} ({names.index(name) + 1} of {len(names)})...")
-        is_first = (name, plan.by) == (leader, next(iter(headings)))
-        is_explained = is_first and any((predictions, report, obs, sensitivity))
-        try:
-            with blaming(settings):
-                if name != ALONE:
-                    done |= cross_validate({name: models[name]}, plan, quiet=is_explained)
-                elif done:
-                    done[name] = of_covariates(next(iter(done.values())))
-        except MISTAKES as error:
-            return say(f"Error: {name} failed. {describe_error(error)}")
-        if is_explained:
-            found = explain_folds(done[name], sensitivity)
-            show(f"{found!r}\n", output, predictions)
-            title = f"Evidence report: {file.resolve().name}"
-            _write_findings(found, reading, title, predictions, report)
-            if obs:
-                _write_obs(file, found.instances, obs)
+    def explain_first(held: Any) -> None:
+        found = explain_folds(held, sensitivity)
+        show(f"{found!r}\n", output, predictions)
+        title = f"Evidence report: {file.resolve().name}"
+        _write_findings(found, reading, title, predictions, report)
+        if obs:
+            _write_obs(file, found.instances, obs)
 
+    evidence = explain_first if predictions or report or obs or sensitivity else None
+    n_failed = 0
     with _sharing(jobs, scheduler), ExitStack() as at_the_end:
         if output:
             at_the_end.callback(_write_runs, finished, output)
         for protocol, done in finished.items():
             plan = make_plan(study, protocol, folds, repeats, seed)
             try:
-                for name in names:
-                    run(name, plan, done)
+                n_failed += _compare(models, plan, settings, done, evidence)
             finally:
                 if done:
                     heading = headings[protocol] + f", means of {repeats} repeats" * (repeats > 1)
                     table = _summary(done, study.layout.sites is not None)
                     show(f"{heading}\n{table}\n", output, predictions)
-    if any(len(done) < len(names) for done in finished.values()):
+            evidence = None
+    if n_failed:
         raise Exit(1)
 
 # %% ../../nbs/cli/02_commands.ipynb #28fb71f0
