@@ -11,6 +11,7 @@ from sklearn.metrics import cohen_kappa_score, mean_absolute_error, r2_score
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
+from sklearn.svm import SVC
 from typer.testing import CliRunner
 
 from stablemil import (
@@ -29,6 +30,8 @@ from stablemil.evaluation import (
     evaluate_fitted,
     leave_one_site_out,
 )
+from stablemil.evaluation.out_of_fold import explain_folds
+from stablemil.evaluation.protocols import check_study, cross_validate, make_plan
 
 QUICK = {"n_starts": 2, "n_landmarks": 20}
 SIMPLE = {"grades": MeanLogistic(), "numbers": MeanRegressor(), "survival": MeanSurvival()}
@@ -191,3 +194,24 @@ def test_evaluate_prints_one_concordance_and_the_gain(kind, flags, tmp_path, mon
     assert figure("concordance") == figure(r"StableMIL \+ covariates")
     assert figure("concordance, covariates alone") == figure("covariates alone")
     assert figure("concordance, gain") > 0.05 and figure("MeanLogistic") > 0.6
+
+
+def test_a_comparisons_first_repeat_is_the_study_of_cross_val_explain():
+    bags, y, _ = cohort("grades")
+    methods = {"ordered": MeanLogistic(), "unordered": MILES()}
+    with warnings.catch_warnings(action="ignore"):
+        plan = make_plan(check_study(methods, bags, y), "folds", 3, 2, 0)
+        for name, held in cross_validate(methods, plan).items():
+            found, alone = explain_folds(held), cross_val_explain(methods[name], bags, y, n_folds=3)
+            assert found.design.kind == ("grades" if name == "ordered" else "classes")
+            pd.testing.assert_frame_equal(found.predictions, alone.predictions)
+            assert found.p_value == alone.p_value and len(held.runs) == 2 * len(found.runs)
+
+
+def test_a_method_without_probabilities_is_compared_and_not_explained():
+    bags, y, _ = cohort("classes")
+    means = FunctionTransformer(lambda some: np.array([bag.mean(axis=0) for bag in some]))
+    method = make_pipeline(means, SVC())
+    assert cross_validate_bags({"svc": method}, bags, y).auc.mean() > 0.7
+    with pytest.raises(ValueError, match="predict_proba"):
+        cross_val_explain(method, bags, y)
