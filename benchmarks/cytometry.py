@@ -15,7 +15,7 @@ import numpy as np
 from slides import apart, ours, peak_gigabytes, timed
 
 from stablemil import read_bags
-from stablemil.stable.likelihood import auc
+from stablemil.core.outcomes import concordance
 
 N_SAMPLES, N_MARKERS, N_TYPES, COFACTOR = 200, 40, 12, 5
 LABELS = np.arange(N_SAMPLES) % 2
@@ -42,7 +42,7 @@ def measure(folder: Path) -> float:
     fitting = timed(model.fit, bags, LABELS)
     print(f"{bags}\n  read in {reading:.1f} s, fit in {fitting:.1f} s, {peak_gigabytes():.2f} GB")
     print(f"  fit over reading: {fitting / reading:.2f}")
-    print(f"  held-out AUC {auc(LABELS == 1, model.out_of_fold_):.3f}. {model.describe()}")
+    print(f"  held-out AUC {concordance(LABELS, model.out_of_fold_):.3f}. {model.describe()}")
     return reading + fitting
 
 

@@ -47,6 +47,9 @@ class Both(Equation):
     def alone(self, f: Array) -> Array:
         return np.max(self._sums(f), axis=0)
 
+    def gains(self, low: Array, high: Array) -> Array:
+        return np.outer([-np.inf, np.inf], np.ones(len(low)))  # so that every bag is treated
+
 
 def _equation(rule: Record) -> Equation:
     first, *other = zip(rule.weights.T, rule.intercepts.tolist(), strict=True)

@@ -16,7 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from ..core.estimator import BagClassifier, BagEstimator
 from ..core.kernels import resolve_device
-from ..core.outcomes import Classes, Outcome
+from ..core.outcomes import Classes, Outcome, concordance
 from ..core.parallel import numpy_threads
 from ..core.points import Scale
 from ..core.ranges import OutlierWarning
@@ -33,7 +33,7 @@ from stablemil.core.validation import (
 from ..data.bags import Array, Bags
 from .algorithm import learn
 from .effects import built_treatment
-from .likelihood import WEAK, auc, calibrate, trust
+from .likelihood import WEAK, calibrate, trust
 from stablemil.stable.model import (
     Fit,
     describe,
@@ -50,7 +50,7 @@ from .settings import Settings
 # %% ../../nbs/stable/29_default.ipynb #430c172c
 WEAK_SIGNAL = (
     "On held-out bags the model is little better than chance, for so many patients or bags{}. "
-    "Its calls may be noise, so it names no causes."
+    "Its predictions may be noise, so it names no causes."
 )
 
 
@@ -108,7 +108,7 @@ class StableModel(BagEstimator):
             if self.covariates_ is not None:
                 detail = ", once the covariates are known"
             elif isinstance(outcome, Classes):
-                detail = f" (AUC {auc(outcome.members[:, 0], model.out_of_fold):.2f})"
+                detail = f" (AUC {concordance(outcome.members[:, 0], model.out_of_fold):.2f})"
             self._caution(WEAK_SIGNAL.format(detail), WeakSignalWarning)
         return model.out_of_fold
 
@@ -143,14 +143,14 @@ class StableModel(BagEstimator):
         - the bags' `annotations`, if they have any.
         - `class`: with more than two classes, the one that the instance scores highest for.
         - `score`: as `instance_scores`.
-        - `effect`: the share of negative bags called positive once `copies` of the instance are
+        - `effect`: the share of negative bags predicted positive once `copies` of the instance are
           added. If the model compares instances with their bag, they are as odd as in its own.
           For grades, numbers and survival it is the mean change in the log-odds of a higher grade,
           in the value or in the log hazard, and "negative" bags are those with a low outcome.
         - `effect_low`, `effect_high`: its interval at the given `confidence`, counting patients.
         - `untreated_rate`: the effect of adding nothing.
         - `association`: from -1, like the instances of negative bags only, to 1 for positive ones.
-        - `role`: "cause"; "cause or confounder", which drives the call but could not be told from
+        - `role`: "cause"; "cause or confounder", which drives predictions but could not be told from
           a confounder; "background", which goes with either label and is refuted; "associated",
           which only goes with it; or "unrelated". A model at chance gives only the last.
         - `copies`: 1, or where shares decide, as many as make a typical bag's share realistic.

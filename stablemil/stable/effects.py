@@ -125,13 +125,13 @@ def instance_effects(
     negative_bags: BagsLike,
     output: Literal["votes", "decision"] = "votes",
 ) -> Array:
-    """Eq. 7 of the StableMIL paper: for each candidate, the share of treated bags called positive.
+    """Eq. 7 of the StableMIL paper: for each candidate, the share of treated bags predicted positive.
 
-    - `fitted`: any fitted classifier of bags. With more than two classes, a bag is called positive
+    - `fitted`: any fitted classifier of bags. With more than two classes, a bag is predicted positive
       if it gets any class that has a cause. For one of them, pass `fitted.for_class(label)`.
     - `candidates`: instances, one per row, or `Bags`, whose instances are taken in order.
     - `negative_bags`: the bags that each candidate is added to.
-    - `output`: "votes" for the share of treated bags that are called positive, or "decision" for
+    - `output`: "votes" for the share of treated bags that are predicted positive, or "decision" for
       their mean decision value, which rises towards the positive class.
     """
     check_choice("output", output, ("votes", "decision"))

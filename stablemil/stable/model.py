@@ -8,7 +8,7 @@ __all__ = ['Background', 'STEADY', 'UNDECIDED', 'ROLES', 'Equation', 'encoded_co
            'evidence_table']
 
 # %% ../../nbs/stable/12_model.ipynb #821ad8ff
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
@@ -52,9 +52,13 @@ class Equation:
 
     def treated(self, pooled: Array, sizes: Array, f: Array) -> Array:
         """(candidates, bags): η with one more instance. `f` is (candidates, 1 or bags, scorers)."""
-        terms = enumerate(zip(self.weights, sharpness_of(self.scorers), strict=True))
-        parts = (w * with_one_more(pooled[:, k], sizes, f[..., k], how) for k, (w, how) in terms)
-        return sum(parts, np.array(self.intercept))
+        poolings = enumerate(sharpness_of(self.scorers))
+        columns = [with_one_more(pooled[:, k], sizes, f[..., k], how) for k, how in poolings]
+        return self.eta(np.moveaxis(np.stack(columns), 0, -1))  # a short last axis would be slow
+
+    def gains(self, low: Array, high: Array) -> Array:
+        """The least and the most that η moves, if (instances, scorers) poolings move so far."""
+        return np.array([low, high]) @ self.weights
 
     def mean_scores(self, bags: Bags, device: str) -> Array:
         """(instances, scorers): f, by the mean of the folds' models."""
@@ -112,23 +116,22 @@ class Controls:
             yield equation.treated(self.pooled, self.sizes / copies, own)
 
     def bounds(self, equation: Equation, f: Array, copies: Array | int = 1) -> Array:
-        """(2, instances): the fewest and the most bags that could be called with it added.
+        """(2, instances): the fewest and the most bags that could be positive with it added.
 
-        A bag gains the more from an instance, the lower its pooled score, and the smaller it is.
+        A bag gains the more from an instance, the lower its pooled score is. Size acts either way.
         """
-        ends, eta = np.quantile(self.sizes / copies, [0, 1]), np.sort(equation.eta(self.pooled))
-        found = []
-        for own, pooled, end in (
-            (np.min, self.pooled.max(0), np.min),
-            (np.max, self.pooled.min(0), np.max),
-        ):
-            poolings = zip(pooled, own(f, axis=2).T, sharpness_of(equation.scorers), strict=True)
-            steps = [
-                end(with_one_more(p, ends[:, None], s[None], how), axis=0) - p
-                for p, s, how in poolings
-            ]
-            found.append(len(eta) - np.searchsorted(eta, -(equation.weights @ steps), "right"))
-        return np.array(found)
+        sizes = np.quantile(self.sizes / copies, [0, 1])[:, None]
+
+        def steps(pooled: Array, scores: Array, end: Callable[..., Array]) -> Array:
+            parts = zip(pooled, scores.T, sharpness_of(equation.scorers), strict=True)
+            return np.array(
+                [end(with_one_more(p, sizes, s[None], how), 0) - p for p, s, how in parts]
+            ).T
+
+        low = steps(self.pooled.max(axis=0), f.min(axis=2), np.min)
+        high = steps(self.pooled.min(axis=0), f.max(axis=2), np.max)
+        eta = np.sort(equation.eta(self.pooled))
+        return len(eta) - np.searchsorted(eta, -equation.gains(low, high), "right")
 
     def calls(
         self, equation: Equation, f: Array, copies: Array | int = 1, enough: float | None = None
@@ -223,7 +226,7 @@ def copies_for(fit: Fit, controls: Controls) -> Array:
 
 
 def driving(fit: Fit, f: Array, association: Array) -> Array:
-    """(instances, models): whether each fold's model, and their mean, has the instance drive calls.
+    """(instances, models): whether each fold's model, and their mean, has the instance drive predictions.
 
     It does if it turns most reference bags, or scores high and is common in positive ones.
     """
@@ -278,7 +281,7 @@ def evidence_table(
 ) -> pd.DataFrame:
     """One row per instance. With no `references`, training bags with a low outcome are treated.
 
-    An effect is the change in η times `unit`, or with no unit, the share of bags called positive.
+    An effect is the change in η times `unit`, or with no unit, the share of bags predicted positive.
     """
     controls = fit.controls
     if references is not None:

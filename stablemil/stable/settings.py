@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['N_FOLDS', 'MANY_SITES', 'SITE_VARIANCE', 'LOOK_FROM', 'LOOK_SIZE', 'LOOK_LEFT', 'CREDIT', 'COVARIATE_SCALE', 'FLAT',
-           'TWO_VALUED', 'LEADING', 'NEIGHBOURHOOD', 'SHARPNESS', 'BAG_PENALTIES', 'INSTANCE_PENALTY',
+           'TWO_VALUED', 'SLIP_AMONG', 'LEADING', 'NEIGHBOURHOOD', 'SHARPNESS', 'BAG_PENALTIES', 'INSTANCE_PENALTY',
            'WITNESS_SHARPNESS', 'ROUNDS', 'FAINT', 'WEIGHT_PENALTY', 'TOLL', 'CLEAR', 'SUFFICES', 'FEWEST', 'SAMPLE',
            'SCOUT_AXES', 'SCOUT_LANDMARKS', 'SHORTLIST', 'Settings']
 
@@ -37,6 +37,7 @@ CREDIT = 0.8  # of what the outcome shares with a site, the part that is put dow
 COVARIATE_SCALE = 0.5  # of the prior on a standardised covariate's term, in the outcome's noise
 FLAT = 0.75  # of a flat spread's variance, the share that two values explain. Of a bell's, 0.64
 TWO_VALUED = 0.85  # well above both
+SLIP_AMONG = 100  # among so many bags, a lone exception to a suspect is a slip
 LEADING = 0.72  # the AUC of a background; what says less is one predictor among many
 
 # %% ../../nbs/stable/05_settings.ipynb #d84df104

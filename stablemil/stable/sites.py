@@ -11,8 +11,9 @@ import torch
 from numpy.random import RandomState
 from torch import Tensor
 
+from ..core.outcomes import concordance
 from ..data.bags import Array
-from .likelihood import Design, auc, lead
+from .likelihood import Design, lead
 from .sample import WorkingSet
 from .scorers import onto_sphere
 from stablemil.stable.settings import (
@@ -25,6 +26,7 @@ from stablemil.stable.settings import (
     LOOK_SIZE,
     SAMPLE,
     SITE_VARIANCE,
+    SLIP_AMONG,
     TWO_VALUED,
 )
 
@@ -73,10 +75,12 @@ def find_suspect(held_out: Array, design: Design) -> Array | None:
     shown, crispness = cut_in_two(held_out)
     above = design.above[:, None]
     exceptions = np.minimum((shown & ~above).sum(axis=0), (~shown & above).sum(axis=0))
-    stray = len(shown) >= 100  # among so many bags, a lone exception is a slip
+    stray = len(shown) >= SLIP_AMONG
     crisp = np.flatnonzero((crispness > TWO_VALUED) & (exceptions > stray))
     links = {k: lead(shown[:, k], design.above, design.patients) for k in crisp}
-    linked = [k for k in crisp if links[k] > CLEAR and auc(design.above, shown[:, k]) > LEADING]
+    linked = [
+        k for k in crisp if links[k] > CLEAR and concordance(design.above, shown[:, k]) > LEADING
+    ]
     if not linked:
         return None
     # A blend of a background and a cause goes with the outcome best, but it is less crisp.

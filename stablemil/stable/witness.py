@@ -130,14 +130,14 @@ class Matched:
         q = q * self.allowed * self.in_above[:, None]
         return q.masked_fill_(q < 1e-9, 0)  # denormal numbers are slow
 
-    def rivalry(self, f: Tensor) -> Array:
-        """(bags, columns): the weighted log of how many rivals each positive bag's top has."""
+    def hard_negatives(self, f: Tensor) -> Array:
+        """(bags, columns): the weighted log count of each positive top's hard negatives."""
         ordered, order = f[~self.in_above].T.sort(dim=1)
         w = self.weights[self.bags.owners][~self.in_above] / (~self.above).sum()
         at_least = pad(w[order].flip(1).cumsum(1).flip(1), (0, 1))
         tops = self.bags.max(f)
-        rivals = at_least.gather(1, torch.searchsorted(ordered.contiguous(), tops.T.contiguous())).T
-        logs = (rivals + FAINT).log() - FAINT * tops  # of two without rivals, the surer wins
+        count = at_least.gather(1, torch.searchsorted(ordered.contiguous(), tops.T.contiguous())).T
+        logs = (count + FAINT).log() - FAINT * tops  # of two with none, the surer wins
         return ((self.weights * self.above)[:, None] * logs).double().cpu().numpy()
 
 # %% ../../nbs/stable/11_witness.ipynb #1434d313
@@ -178,12 +178,12 @@ class Field:
 def search(
     fields: Sequence[Field], work: WorkingSet, matched: Matched, fold: Array, rng: RandomState
 ) -> tuple[Proposal, Tensor]:
-    """The witness with the fewest rivals, by its top and its count, and its held-out scores."""
-    grown = [(field, f := field.grow(matched), matched.rivalry(f)) for field in fields]
-    field, f, rivalry = min(grown, key=lambda each: each[2].sum(axis=0).min())
-    winner = f[:, [rivalry.sum(axis=0).argmin()]]
+    """The witness with the fewest hard negatives, by its top and its count, and its held-out scores."""
+    grown = [(field, f := field.grow(matched), matched.hard_negatives(f)) for field in fields]
+    field, f, hard_negatives = min(grown, key=lambda each: each[2].sum(axis=0).min())
+    winner = f[:, [hard_negatives.sum(axis=0).argmin()]]
     # Each fold's model chooses its own start and grows it again, so that its fold is truly unseen.
-    q = field.starts[:, ((fold != np.arange(N_FOLDS)[:, None]) @ rivalry).argmin(axis=1)]
+    q = field.starts[:, ((fold != np.arange(N_FOLDS)[:, None]) @ hard_negatives).argmin(axis=1)]
     q = q * matched.allowed
     for _ in range(ROUNDS):
         q = matched.guess(field.ridge.fit_nested(q)[0])
