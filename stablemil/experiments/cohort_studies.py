@@ -57,8 +57,6 @@ from ..stable.model import Equation, margins
 from ..stable.outcomes import StableMILSurvival
 from ..stable.sample import Proposal
 from ..stable.settings import Settings
-from ..stable.sites import find_suspect
-from ..stable.witness import kinds, overlap_weights, the_rest
 
 # %% ../../nbs/experiments/19_cohort_studies.ipynb #f987de10
 Make = Callable[..., Any]
@@ -325,19 +323,13 @@ PARTS = (*CHOICES, "background", "centred view", "site terms")
 # %% ../../nbs/experiments/19_cohort_studies.ipynb #a0625ba7
 def _weigher(study: algorithm.Study, rng: RandomState) -> Callable[..., Equation]:
     work, rng = study.work, deepcopy(rng)
-    fields = algorithm.open_fields(study, Settings(), rng)
-    witness, f = algorithm.find_witness(fields, study.design, study, rng)
-    weights = overlap_weights(study.means, study.design)
-    suspect = find_suspect(the_rest(fields[0], f, work, study.design.above, weights), study.design)
+    singles, suspect = algorithm.single_instances(study, Settings(), rng)
     learned: dict[bool, Any] = {}  # with the suspect as a site, and without
 
     def weigh(choose: Choice = lambda few, many: (few, many), adjusts: bool = True) -> Equation:
         def propose(design: Design) -> list[Proposal]:
             if (key := bool(design.backgrounds.size)) not in learned:
-                again = key and not study.bases[-1].view.centred
-                second = [algorithm.find_witness(fields, design, study, rng)[0]] if again else []
-                few = [witness, *second, kinds(fields[0], work)]
-                learned[key] = few, amounts(work, study.bases, design)
+                learned[key] = singles(design), amounts(work, study.bases, design)
             some, many = choose(*learned[key])
             return algorithm.simplest(some, many, design, work) if adjusts else some + many
 

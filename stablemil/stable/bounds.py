@@ -37,7 +37,8 @@ def negative_bags_needed(n_candidates: int, gap: float, *, confidence: float = 0
       classifier; its accuracy on bags does not imply it.
     - `confidence`: 1 - α, the least chance that no candidate is on the wrong side of the threshold.
 
-    The scores must be shares of positive predictions, and the bags independent draws that the classifier has never seen.
+    The scores must be shares of positive predictions, and the bags independent draws that the
+    classifier has never seen.
     """
     _check_selection(n_candidates, gap)
     if not isinstance(confidence, Real) or not 0 < float(confidence) < 1:

@@ -150,9 +150,9 @@ class StableModel(BagEstimator):
         - `effect_low`, `effect_high`: its interval at the given `confidence`, counting patients.
         - `untreated_rate`: the effect of adding nothing.
         - `association`: from -1, like the instances of negative bags only, to 1 for positive ones.
-        - `role`: "cause"; "cause or confounder", which drives predictions but could not be told from
-          a confounder; "background", which goes with either label and is refuted; "associated",
-          which only goes with it; or "unrelated". A model at chance gives only the last.
+        - `role`: "cause"; "cause or confounder", which drives predictions but could not be told
+          from a confounder; "background", which goes with either label and is refuted;
+          "associated", which only goes with it; or "unrelated". At chance, all are unrelated.
         - `copies`: 1, or where shares decide, as many as make a typical bag's share realistic.
         - `stability`: the share of the five fold models that give the role. A cause needs four.
 

@@ -125,10 +125,10 @@ def instance_effects(
     negative_bags: BagsLike,
     output: Literal["votes", "decision"] = "votes",
 ) -> Array:
-    """Eq. 7 of the StableMIL paper: for each candidate, the share of treated bags predicted positive.
+    """Eq. 7 of the StableMIL paper: each candidate's share of positive predictions.
 
-    - `fitted`: any fitted classifier of bags. With more than two classes, a bag is predicted positive
-      if it gets any class that has a cause. For one of them, pass `fitted.for_class(label)`.
+    - `fitted`: any fitted classifier of bags. With more than two classes, a prediction is
+      positive if its class has a cause. For one of them, pass `fitted.for_class(label)`.
     - `candidates`: instances, one per row, or `Bags`, whose instances are taken in order.
     - `negative_bags`: the bags that each candidate is added to.
     - `output`: "votes" for the share of treated bags that are predicted positive, or "decision" for

@@ -226,7 +226,7 @@ def copies_for(fit: Fit, controls: Controls) -> Array:
 
 
 def driving(fit: Fit, f: Array, association: Array) -> Array:
-    """(instances, models): whether each fold's model, and their mean, has the instance drive predictions.
+    """(instances, models): whether it drives predictions, in each fold's model and their mean.
 
     It does if it turns most reference bags, or scores high and is common in positive ones.
     """
@@ -281,7 +281,7 @@ def evidence_table(
 ) -> pd.DataFrame:
     """One row per instance. With no `references`, training bags with a low outcome are treated.
 
-    An effect is the change in η times `unit`, or with no unit, the share of bags predicted positive.
+    An effect is the change in η times `unit`, or with no unit, the share predicted positive.
     """
     controls = fit.controls
     if references is not None:

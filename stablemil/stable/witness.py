@@ -178,7 +178,7 @@ class Field:
 def search(
     fields: Sequence[Field], work: WorkingSet, matched: Matched, fold: Array, rng: RandomState
 ) -> tuple[Proposal, Tensor]:
-    """The witness with the fewest hard negatives, by its top and its count, and its held-out scores."""
+    """The witness with the fewest hard negatives (its top and count), and its held-out scores."""
     grown = [(field, f := field.grow(matched), matched.hard_negatives(f)) for field in fields]
     field, f, hard_negatives = min(grown, key=lambda each: each[2].sum(axis=0).min())
     winner = f[:, [hard_negatives.sum(axis=0).argmin()]]
