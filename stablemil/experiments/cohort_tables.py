@@ -17,9 +17,9 @@ from matplotlib.figure import Figure
 from ..data.cohorts import COHORTS, TCGA
 from ..data.shifts import SCENARIOS
 from stablemil.experiments.cohort_studies import (
+    ON_REAL_DATA,
     PARTS,
     SETTINGS,
-    SLIDE_METHODS,
     SOURCES,
     SURVIVAL_COHORTS,
     SURVIVAL_METHODS,
@@ -33,7 +33,7 @@ def _table(runs: pd.DataFrame, by: list[str], rows: Iterable[Any], metric: str) 
     values = runs.reindex(columns=[*by, "method", metric]).dropna().groupby([*by, "method"])[metric]
     means, counts = values.mean().unstack(), values.size().unstack()
     table = 100 * means.where(counts.eq(counts.max(axis=1), axis=0))
-    known = [name for name in (*SLIDE_METHODS, *SURVIVAL_METHODS, CEILING) if name in table]
+    known = [name for name in (*ON_REAL_DATA, *SURVIVAL_METHODS, CEILING) if name in table]
     table = table[[*known, *table.columns.difference(known)]].rename_axis(columns=None)
     return table.loc[[row for row in rows if row in table.index]].rename_axis(index={"task": None})
 
