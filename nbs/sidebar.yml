@@ -90,7 +90,6 @@ website:
           - section: The studies
             contents:
               - experiments/index.ipynb
-              - experiments/18_catalogue.ipynb
               - experiments/01_runner.ipynb
               - experiments/19_cohort_studies.ipynb
               - experiments/05_studies.ipynb

@@ -5,7 +5,7 @@ import numpy as np
 from matplotlib.image import imread
 
 from stablemil import StableMIL
-from stablemil.experiments.catalogue import demo_task
+from stablemil.experiments import demo_task
 
 
 def stablemil(*arguments, cwd=None, options=()):

@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 from stablemil.data import ImagePools
-from stablemil.experiments import image_studies, image_tables, read_results, runner
-from stablemil.experiments.catalogue import STUDIES
+from stablemil.experiments import STUDIES, image_studies, image_tables, read_results, runner
 from stablemil.experiments.image_studies import IMAGE_STUDIES, PAPER, SIZES
 
 NOTEBOOK = Path(__file__).parents[1] / "nbs/experiments/99_reproduce.ipynb"

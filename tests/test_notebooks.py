@@ -13,8 +13,7 @@ import nbdev.test
 import nbformat
 import pytest
 
-from stablemil.experiments import read_results
-from stablemil.experiments.catalogue import STUDIES
+from stablemil.experiments import STUDIES, read_results
 from stablemil.experiments.image_tables import PICTURES
 
 ROOT = Path(__file__).parents[1]

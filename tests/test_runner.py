@@ -15,8 +15,7 @@ import torch
 import stablemil
 from stablemil import __version__
 from stablemil.baselines import MILES, MiGraph
-from stablemil.experiments import Method, Outcome, Trial, read_results, run_trials, runner
-from stablemil.experiments.catalogue import STUDIES
+from stablemil.experiments import STUDIES, Method, Outcome, Trial, read_results, run_trials, runner
 from stablemil.experiments.runner import code_commit, fingerprint
 
 run = partial(run_trials, progress=False)

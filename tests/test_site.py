@@ -43,7 +43,7 @@ def test_sidebar_names_each_notebook_once():
 
 
 def test_the_site_stays_short():
-    assert len(NOTEBOOKS) <= 130
+    assert len(NOTEBOOKS) <= 120
 
 
 def test_no_two_notebooks_make_the_same_page():

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from stablemil.experiments import run_trials
-from stablemil.experiments.catalogue import STUDIES
+from stablemil.experiments import STUDIES, run_trials
 from stablemil.experiments.image_studies import IMAGE_STUDIES
 from stablemil.experiments.runner import read_rows, run_key
 

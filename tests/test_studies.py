@@ -9,6 +9,7 @@ from stablemil.cli import app
 from stablemil.data import ImagePools, toy_task, witness_bags
 from stablemil.evaluation import evaluate_fitted
 from stablemil.experiments import (
+    STUDIES,
     image_studies,
     image_tables,
     read_results,
@@ -16,7 +17,6 @@ from stablemil.experiments import (
     robustness,
     studies,
 )
-from stablemil.experiments.catalogue import STUDIES
 from stablemil.experiments.image_studies import IMAGE_STUDIES
 from stablemil.experiments.studies import ESTIMATORS, WITH_SITES, shift_method, threshold_method
 

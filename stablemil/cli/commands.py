@@ -826,7 +826,7 @@ def demo(
     if ending not in (known := FigureCanvasBase.get_supported_filetypes()):
         raise BadParameter(f"end it in one of {', '.join(known)}", param_hint="--output")
     from stablemil.data.files.writing import atomic
-    from stablemil.experiments.catalogue import run_demo
+    from stablemil.experiments import run_demo
 
     result = run_demo(digit, seed)
     echo(result.summary())
