@@ -159,7 +159,7 @@ def attend(x: Tensor, layers: list[Tensor]) -> Tensor:
 
 
 def _bag_odds(bags: list[Tensor], layers: list[Tensor]) -> Tensor:
-    parts = attend(torch.cat(bags), layers).split([len(bag) for bag in bags])
+    parts = torch.split(attend(torch.cat(bags), layers), [len(bag) for bag in bags])
     return torch.stack([part[:, 0].softmax(0) @ part[:, 1] for part in parts])
 
 
@@ -179,7 +179,7 @@ def train_attention(
     held: Bags, positive: Array, offsets: Array, patients: Array, rng: RandomState
 ) -> list[Array]:
     """The weights and the bias of each layer, at the best epoch."""
-    bags = torch.tensor(held.matrix, dtype=torch.float32).split(held.sizes.tolist())
+    bags = torch.split(torch.tensor(held.matrix, dtype=torch.float32), held.sizes.tolist())
     y, offset = torch.tensor(np.array([positive, offsets]), dtype=torch.float32)
     layers = _new_layers(held.n_features, rng)
     optimiser = torch.optim.AdamW(layers, LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True)
@@ -234,7 +234,8 @@ class SiteAttention(BagClassifier):
     def _margins(self, bags: Bags) -> Array:
         layers, odds = [torch.tensor(each) for each in self.layers_], []
         for x in _standardised(bags, self.centre_, self.scale_):
-            a, s = torch.cat([attend(part, layers) for part in torch.tensor(x).split(BLOCK)]).T
+            parts = torch.split(torch.tensor(x), BLOCK)
+            a, s = torch.cat([attend(part, layers) for part in parts]).T
             odds.append(float(a.softmax(0) @ s))
         return np.array(odds) + self.intercept_
 
@@ -337,7 +338,8 @@ class PooledEstimator(BagEstimator):
         y, rows = outcome.surprise()[:, 0], rng.permutation(even_rows(held.sizes, N_SAMPLED)[0])
         fold, inputs = _folds(bags, y, rng), view_inputs(held.matrix, held.sizes)
         self.kernels_ = [None, *(fit_kernel(x[rows]) for x in inputs[1:])]
-        self.directions_, columns = [], []
+        self.directions_ = []
+        columns: list[Array] = []
         for x, kernel, shrinkage in zip(inputs, self.kernels_, VIEW_SHRINKAGE, strict=True):
             seen = in_view(x, kernel)
             whiten, middle = whitening(seen[rows], shrinkage), seen[rows].mean(axis=0)

@@ -135,7 +135,7 @@ class Flags:
 
     def options(self) -> dict[str, Any]:
         """The reader's keyword arguments."""
-        given = asdict(self) | {"slide_mpp": slide_scales(self.slide_mpp)}
+        given: dict[str, Any] = asdict(self) | {"slide_mpp": slide_scales(self.slide_mpp)}
         options = {k: v for k, v in given.items() if v is not None and v is not False and v != []}
         if self.arcsinh is not None:
             with suppress(ValueError):  # then the reader says what it may be

@@ -318,8 +318,8 @@ class BagClassifier(ClassifierMixin, BagEstimator):
             self.pos_label_ = causal[0]
             return self._fit(bags, labels == self.pos_label_, **more)
 
-        def against_rest(name: Any, bags: Bags, labels: Array, more: dict[str, Any]) -> Self:
-            single: Self = clone(self)
+        def against_rest(name: Any, bags: Bags, labels: Array, more: dict[str, Any]) -> Any:
+            single = clone(self)
             vars(single).update(recorded, pos_label=None)
             single._fit_causes(bags, labels == name, [True], more)
             return single

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from joblib import Parallel, delayed, effective_n_jobs, parallel_config
 from joblib.parallel import get_active_backend
@@ -59,7 +59,7 @@ def _on_cluster(backend: Any, jobs: Iterator[Any], width: int, ordered: bool) ->
                 raise ChildProcessError(f"The cluster gave up on a task. {error}") from error
         else:
             with backend.client.as_current():
-                wait(running or sent, return_when="FIRST_COMPLETED")
+                cast(Any, wait)(running or sent, return_when="FIRST_COMPLETED")
 
 # %% ../../nbs/core/13_parallel.ipynb #966831bf
 _Result = TypeVar("_Result")

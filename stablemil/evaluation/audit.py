@@ -422,6 +422,17 @@ def audit_model(
             elsewhere = run_edits(box, bags, codes, pool, edits)
         by_site = _site_table(bags.sites, box, account, elsewhere)
     is_hard = account.eta is None or concordance(positive, account.eta) < HARD
-    figures, by_heart = (right.mean(), forecast, (lowest, highest)), right.mean() > FLAWLESS
-    kept = box, bags, codes, account.looks, bool(by_heart and is_hard)
-    return Audit(table, *figures, by_site, *kept, random_state)
+    by_heart = bool(right.mean() > FLAWLESS and is_hard)
+    return Audit(
+        table,
+        right.mean(),
+        forecast,
+        (lowest, highest),
+        by_site,
+        box,
+        bags,
+        codes,
+        account.looks,
+        by_heart,
+        random_state,
+    )

@@ -22,7 +22,7 @@ from ..core.parallel import map_bags
 from ..core.several_classes import ASSOCIATED_FROM
 from ..core.streaming import even_rows, gather
 from ..data.bags import Array, Bags
-from .findings import already_said
+from .metrics import already_said
 from ..stable.algorithm import Study, find_witness, open_fields, prepare, weigh
 from ..stable.likelihood import WEAK, Design, lead, trust
 from ..stable.scorers import Scorers, held_out_scores, score

@@ -127,7 +127,9 @@ def confusion(table: pd.DataFrame, target: Target) -> Array:
 
 def missed(table: pd.DataFrame, target: Target) -> list[Any]:
     """The classes of which no bag was predicted rightly."""
-    counts = confusion(table, target) if target.kind == "classes" else []
+    if target.kind != "classes":
+        return []
+    counts = confusion(table, target)
     return [target.classes[i] for i, row in enumerate(counts) if row.any() and not row[i]]
 
 
@@ -327,7 +329,9 @@ def _rings(instances: list[Any], n_tops: int, extent: tuple[float, ...]) -> list
     return rings
 
 
-def _closeup(found: Findings, owner: int, examples: list[Any], scale: Any) -> dict[str, Any]:
+def _closeup(
+    found: Findings, owner: int, examples: list[Any], scale: tuple[float, float]
+) -> dict[str, Any]:
     tops, maps, tissue = found.tops[owner], found.maps.get(owner), None
     both = {(each["concept"], each["row"]): each for each in tops + examples}
     closeup = {"listed": list(both.values()), "n_tops": len(tops), "heat": None, "tissue": None}

@@ -337,8 +337,8 @@ TABLE3 = Study(partial(_mix_trials, _TEXT, _EVERY_METHOD), {"cpu": 2, "full": 20
 # %% ../../nbs/experiments/05_studies.ipynb #20593cc9
 def _fold(name: str, number: int, seed: int, small: bool) -> Fold:
     bags, y = load_classic(name)
-    folds = StratifiedKFold(10, shuffle=True, random_state=seed).split(y, y)
-    return Fold.of(bags, y, *list(folds)[number], small)
+    train, test = list(StratifiedKFold(10, shuffle=True, random_state=seed).split(y, y))[number]
+    return Fold.of(bags, y, train, test, small)
 
 
 def _fold_trials(methods: Sequence[Method], seed: int, profile: str) -> Iterator[Trial]:

@@ -179,7 +179,7 @@ class StableMIL(StableModel, BagClassifier):
 
     - `causes`: "few" scores a bag by its top witness alone, and "many" only by how much it holds
       of each kind. "auto" weighs both.
-    - `n_starts`: how many concepts are grown in the search for a witness.
+    - `n_starts`: how many first guesses are grown in the search for a witness.
     - `n_landmarks`: the size of each kernel view. Time grows with its square.
     - `max_dimensions`: the kernel views reduce wider instances to this many principal components.
     - `max_instances`: beyond this, a fit holds a sample of each bag and its most telling

@@ -79,7 +79,7 @@ def strata(picks: Sequence[Array], count: int | None) -> tuple[Array, Array, Arr
     if count is not None:
         edges = np.r_[: count // 2, np.geomspace(count // 2, len(edges), 1 + count - count // 2)]
     keys = np.searchsorted(edges.round(), rank, "right") * len(lists) + which
-    lots = listed * np.e % 1  # as good as random, and a row's lot is always the same
+    lots = listed * np.exp(1) % 1  # as good as random, and a row's lot is always the same
     order = np.lexsort((lots, keys))
     _, firsts = np.unique(keys[order], return_index=True)
     return listed, np.unique(keys, return_inverse=True)[1], listed[order[firsts]]
