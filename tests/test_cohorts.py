@@ -6,7 +6,9 @@ from dataclasses import replace
 from functools import cache
 
 import numpy as np
+import pandas as pd
 import pytest
+import torch
 import wfdb
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -307,3 +309,62 @@ def test_a_cohort_of_survival_has_its_covariates_or_names_its_source(folder):
     assert y.to_dict("list") == {"time": [5, 9, 2], "event": [True, False, True]}
     assert bags.covariates["age"].tolist() == [61, 48, 70]
     assert load_cohort("tcga-liver-grade")[1].argsort().tolist() == [1, 2, 0]
+
+
+@pytest.fixture
+def checkouts(folder):
+    """The two public repositories in small. Each slide's features are all its number."""
+    names = [
+        "TCGA-05-0001-01Z-00-DX1.aa",
+        "TCGA-05-0001-01Z-00-DX2.bb",
+        "TCGA-NA-0002-01Z-00-DX1.cc",
+        "TCGA-NA-0003-01Z-00-DX1.dd",
+        "TCGA-NA-0004-11Z-00-DX1.ee",
+    ]
+    (folder / cohorts.TCGA_FEATURES).mkdir(parents=True)
+    for number, name in enumerate(names):
+        torch.save(
+            torch.full((number + 1, 192), 1.0 * number),
+            folder / cohorts.TCGA_FEATURES / f"{name}.pt",
+        )
+    home = folder / cohorts.TCGA_SUBTYPING
+    splits = home / "splits/10foldcv_subtype/tcga_lung"
+    for each in (splits, home / "dataset_csv", folder / "cancer-metadata"):
+        each.mkdir(parents=True)
+    listed = [names[3], names[2], names[1], names[0], "TCGA-05-0009-01Z-00-DX1.ff"]
+    diagnoses = ["OTHER", "LUSC", "LUAD", "LUAD", "LUSC"]
+    sheet = pd.DataFrame({"slide_id": [f"{n}.svs" for n in listed], "oncotree_code": diagnoses})
+    sheet.to_csv(home / "dataset_csv/tcga_lung_subset.csv.zip")
+    for number in range(10):
+        parts = dict(zip(np.roll(["train", "val", "test"], number), names, strict=False))
+        pd.DataFrame([parts]).to_csv(splits / f"splits_{number}.csv")
+    codes = "TSS Code;Source Site;Study Name;BCR\n05;Indivumed;Lung;IGC\nNA;Duke;Lung;IGC\n"
+    (folder / "cancer-metadata/sites.csv").write_text(codes)
+    clinic = {
+        "bcr_patient_barcode": [f"TCGA-{n}" for n in ("NA-0004", "NA-0003", "NA-0002", "05-0001")],
+        "type": "KIRC",
+        "age_at_initial_pathologic_diagnosis": [40, 50, 60, 70],
+        "gender": ["MALE", "MALE", "FEMALE", "MALE"],
+        "ajcc_pathologic_tumor_stage": ["Stage I", "Stage I", "[Discrepancy]", "Stage III"],
+        "histological_grade": "[Not Available]",
+        "OS": [1, 1, 0, 1],
+        "OS.time": [5, "#N/A", 20, 30],
+    }
+    pd.DataFrame(clinic).to_excel(folder / "cancer-metadata/outcome.xlsx", index=False)
+
+
+def test_subtypes_are_built_from_the_public_checkouts(checkouts):
+    bags, y = load_cohort("tcga-lung")
+    assert ([bag.mean() for bag in bags], bags.sizes.tolist()) == ([0, 1, 2], [1, 2, 3])
+    assert y.tolist() == [0, 0, 1]
+    assert list(bags.sites) == ["Indivumed", "Indivumed", "Duke"]
+    assert list(bags.patients) == ["TCGA-05-0001", "TCGA-05-0001", "TCGA-NA-0002"]
+    assert cohorts.published_splits("tcga-lung")[:2].tolist() == [[1, 2, 3], [3, 1, 2]]
+
+
+def test_survival_takes_the_first_tumour_slide_of_each_patient_with_a_time(checkouts):
+    bags, y = load_cohort("tcga-kidney-survival")
+    assert [bag.mean() for bag in bags] == [0, 2]
+    assert y.to_dict("list") == {"time": [30, 20], "event": [True, False]}
+    known = bags.covariates.fillna(-1).to_dict("list")
+    assert known == {"age": [70, 60], "male": [1, 0], "stage": [3, -1]}

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['ADDRESSES', 'Labelled', 'PACED', 'SAME_PATIENT', 'RATE', 'BAND', 'WINDOW', 'OTHER', 'VENTRICULAR', 'UNCLEAR',
            'STRIP_SECONDS', 'FEWEST_BEATS', 'STRIP_SHARE', 'N_RECORDS', 'BROWN_CREEPER', 'AGE_CUTS', 'AGE_BANDS',
-           'TILE', 'GRID', 'ENCODER', 'COHORTS', 'UNSCORED', 'TCGA', 'TCGA_OUTCOMES', 'ecg_strips', 'build_ecg',
-           'build_birds', 'build_kidney', 'colon_tiles', 'build_colon', 'Cohort', 'published_splits', 'load_cohort']
+           'TILE', 'GRID', 'ENCODER', 'TCGA_FEATURES', 'TCGA_SUBTYPING', 'Arrays', 'COHORTS', 'UNSCORED', 'TCGA',
+           'TCGA_OUTCOMES', 'ecg_strips', 'build_ecg', 'build_birds', 'build_kidney', 'colon_tiles', 'build_colon',
+           'subtype_slides', 'survival_slides', 'Cohort', 'published_splits', 'load_cohort']
 
 # %% ../../nbs/data/13_cohorts.ipynb #62e13e5b
 import hashlib
@@ -16,6 +17,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +38,7 @@ from stablemil.data.folder import (
     stamps,
     tar_files,
 )
+from .slides import SlideBags
 
 # %% ../../nbs/data/13_cohorts.ipynb #c69e396d
 ADDRESSES = {
@@ -252,6 +255,74 @@ def build_colon() -> Labelled:
     pixels = hashlib.sha256(load_colon_tissue().tobytes()).hexdigest()
     return _kept("colon", (pixels, TILE, GRID, ENCODER), colon_tiles)
 
+# %% ../../nbs/data/13_cohorts.ipynb #57b09bad
+TCGA_FEATURES = (
+    "HIPT/3-Self-Supervised-Eval/embeddings_slide_lib/embeddings_slide_lib/"
+    "vit256mean_tcga_slide_embeddings"
+)
+TCGA_SUBTYPING = "HIPT/2-Weakly-Supervised-Subtyping"
+Arrays = dict[str, Any]  # in the layout of a derived file
+
+
+def _public(place: str) -> Path:
+    return find_file(place, ADDRESSES["hipt" if place.startswith("HIPT") else "tcga-outcomes"])
+
+
+def _slide_files(sheet: Path) -> "pd.Series[Any]":
+    """The features' files by slide, in the data folder that holds the `sheet`."""
+    home = next(folder for folder in data_folders() if sheet.is_relative_to(folder))
+    if not (paths := sorted((home / TCGA_FEATURES).glob("*.pt"))):
+        raise MissingDataError(f"{home / TCGA_FEATURES} has no slides. Clone {ADDRESSES['hipt']}.")
+    return pd.Series(paths, [path.stem for path in paths])
+
+
+def _slides(files: "pd.Series[Any]") -> Arrays:
+    codes = pd.read_csv(_public("cancer-metadata/sites.csv"), sep=";", dtype=str, na_filter=False)
+    bags, names = SlideBags(files.tolist()), files.index
+    sites = codes.set_index("TSS Code")["Source Site"][names.str[5:7]]
+    known = {"slide": names.str[:23], "group": names.str[:12], "site": sites}
+    return {"x": bags.take(slice(None)), "bag": bags.owners} | {
+        key: np.array(values, str) for key, values in known.items()
+    }
+
+# %% ../../nbs/data/13_cohorts.ipynb #c6c2b6d6
+def subtype_slides(study: str, subtypes: tuple[str, str]) -> Arrays:
+    """The slides of a study that have features and one of two diagnoses: 0 and then 1."""
+    path = _public(f"{TCGA_SUBTYPING}/dataset_csv/{study}_subset.csv.zip")
+    sheet = pd.read_csv(path)
+    diagnoses = sheet["oncotree_code"].set_axis(sheet["slide_id"].str.removesuffix(".svs"))
+    files = _slide_files(path)
+    files = files[files.index.isin(diagnoses.index[diagnoses.isin(subtypes)])]
+    roles = []
+    for number in range(10):
+        split = _public(f"{TCGA_SUBTYPING}/splits/10foldcv_subtype/{study}/splits_{number}.csv")
+        parts = pd.read_csv(split)[["train", "val", "test"]]
+        roles.append(np.select([files.index.isin(parts[name]) for name in parts], [1, 2, 3]))
+    y = diagnoses[files.index].to_numpy() == subtypes[1]
+    return _slides(files) | {"y": y, "published_split": np.array(roles)}
+
+
+def survival_slides(tumour: str) -> Arrays:
+    """One slide for each patient with this type of tumour, and a known time and status."""
+    path = _public("cancer-metadata/outcome.xlsx")
+    sheet = pd.read_excel(path, index_col="bcr_patient_barcode")
+    sheet = sheet[(sheet["type"] == tumour) & (sheet["OS.time"] > 0) & sheet["OS"].notna()]
+    files = _slide_files(path)
+    files = files[files.index.str[:12].isin(sheet.index) & (files.index.str[13:15] == "01")]
+    files = files[~files.index.str[:12].duplicated()]
+    own = sheet.loc[files.index.str[:12]]
+    stages = {f"Stage {name}": n for n, name in enumerate(("I", "II", "III", "IV"), start=1)}
+    known = {
+        "age": own["age_at_initial_pathologic_diagnosis"],
+        "male": own["gender"] == "MALE",
+        "stage": own["ajcc_pathologic_tumor_stage"].map(stages),
+        "grade": own["histological_grade"].map({f"G{n}": n for n in range(1, 5)}),
+    }
+    table = pd.DataFrame(known).dropna(axis=1, how="all")
+    outcome = {"time": own["OS.time"].to_numpy(float), "event": own["OS"].to_numpy() == 1}
+    clinic = {"covariates": table.to_numpy(float), "covariate_names": np.array(list(table))}
+    return _slides(files) | outcome | clinic
+
 # %% ../../nbs/data/13_cohorts.ipynb #517f3d04
 @dataclass(frozen=True)
 class Cohort:
@@ -262,6 +333,7 @@ class Cohort:
     address: str | None = None
     build: Callable[[], Labelled] | None = None
     file: str | None = None  # of a derived one, if it is not cohorts/NAME.npz
+    pack: Callable[[], Arrays] | None = None  # makes that file's arrays, where it is absent
 
     @property
     def is_derived(self) -> bool:
@@ -298,16 +370,24 @@ COHORTS = {
 UNSCORED = {"leukaemia": Cohort("Good et al. 2018, from RAPID (Leelatian et al. 2020)")}
 _SLIDES = "the TCGA Research Network; features from HIPT (Chen et al. 2022)"
 _HIPT = "Apache-2.0 with the Commons Clause, for non-commercial academic use"
+_BOTH = f"{ADDRESSES['hipt']} and {ADDRESSES['tcga-outcomes']}"
+_PACKS = {
+    "lung": partial(subtype_slides, "tcga_lung", ("LUAD", "LUSC")),
+    "breast": partial(subtype_slides, "tcga_brca", ("IDC", "ILC")),
+    "kidney-survival": partial(survival_slides, "KIRC"),
+    "glioma-survival": partial(survival_slides, "LGG"),
+}
 TCGA = {
-    f"tcga-{organ}": Cohort(_SLIDES, _HIPT, ADDRESSES["hipt"], file=f"tcga/{organ}.npz")
-    for organ in ("lung", "breast")
+    f"tcga-{name}": Cohort(_SLIDES, _HIPT, _BOTH, file=f"tcga/{name}.npz", pack=_PACKS[name])
+    for name in ("lung", "breast")
 }
 TCGA_OUTCOMES = {
     f"tcga-{name}": Cohort(
         f"{_SLIDES}; outcomes from Liu et al. (Cell 2018; Cancer Cell 2018)",
         f"{_HIPT}; the outcomes' tables are MIT",
-        f"{ADDRESSES['hipt']} and {ADDRESSES['tcga-outcomes']}",
+        _BOTH,
         file=f"tcga/{name}.npz",
+        pack=_PACKS.get(name),
     )
     for name in ("kidney-survival", "glioma-survival", "liver-grade", "stomach-leukocytes")
 }
@@ -334,44 +414,61 @@ def _covariates(stored: Any) -> pd.DataFrame | None:
     return pd.DataFrame(stored["covariates"], columns=np.asarray(names).tolist())
 
 
-def _derived_file(name: str, cohort: Cohort) -> Path:
+def _stored(name: str, cohort: Cohort) -> Arrays:
     place = cohort.file or f"cohorts/{name}.npz"
     paths = [folder / place for folder in data_folders()]
-    if not (path := next((path for path in paths if path.is_file()), None)):
-        origin = f"from {cohort.address}" if cohort.address else "with no public address"
-        raise MissingDataError(
-            f"The {name} cohort is derived data {origin}, and is not at {paths[0]}. "
-            f"If you have a copy, set STABLEMIL_DATA to the folder that holds {place}."
-        )
-    return path
+    if path := next((path for path in paths if path.is_file()), None):
+        try:
+            with path.open("rb") as file, np.load(file) as stored:
+                return dict(stored)
+        except (ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
+            raise ValueError(f"{path} is not a whole cohort file: {error}") from error
+    if cohort.pack:
+        try:
+            return _packed(cohort.pack, *data_folders())
+        except MissingDataError as error:
+            raise MissingDataError(
+                f"The {name} cohort needs clones of {cohort.address} in the data folder, "
+                f"or a packed copy at {paths[0]}. {error}"
+            ) from error
+    origin = f"from {cohort.address}" if cohort.address else "with no public address"
+    raise MissingDataError(
+        f"The {name} cohort is derived data {origin}, and is not at {paths[0]}. "
+        f"If you have a copy, set STABLEMIL_DATA to the folder that holds {place}."
+    )
+
+
+@cache
+def _packed(pack: Callable[[], Arrays], *folders: Path) -> Arrays:
+    """Once for these data folders, as a study loads its cohort for every fold."""
+    return pack()
 
 
 def published_splits(name: str) -> Array:
     """(10, slides) for one of `TCGA`: 1 for training, 2 for validation and 3 for testing."""
-    with np.load(_derived_file(name, TCGA[name])) as stored:
-        return np.asarray(stored["published_split"])
+    return np.asarray(_stored(name, TCGA[name])["published_split"])
 
 
 def _read_derived(name: str, cohort: Cohort) -> Labelled:
-    path = _derived_file(name, cohort)
+    stored = _stored(name, cohort)
     try:
-        with path.open("rb") as file, np.load(file) as stored:
-            x, owners, y = stored["x"], stored["bag"], _outcome(stored)
-            sizes = np.bincount(owners, minlength=len(y))
-            if len(sizes) != len(y) or (np.diff(owners) < 0).any():
-                raise ValueError("its instances are not sorted into one bag for each label")
-            bags = Bags.from_sizes(
-                x.astype(np.float32),
-                sizes,
-                _numbered(stored["slide"]) if "slide" in stored else None,
-                sites=stored.get("site"),
-                patients=stored.get("group"),
-                covariates=_covariates(stored),
-                instance_labels=stored["truth"] > 0 if "truth" in stored else None,
-                feature_names=stored.get("features"),
-            )
-    except (KeyError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
-        raise ValueError(f"{path} is not a whole cohort file: {error}") from error
+        x, owners, y = stored["x"], stored["bag"], _outcome(stored)
+        sizes = np.bincount(owners, minlength=len(y))
+        if len(sizes) != len(y) or (np.diff(owners) < 0).any():
+            raise ValueError("its instances are not sorted into one bag for each label")
+        bags = Bags.from_sizes(
+            x.astype(np.float32),
+            sizes,
+            _numbered(stored["slide"]) if "slide" in stored else None,
+            sites=stored.get("site"),
+            patients=stored.get("group"),
+            covariates=_covariates(stored),
+            instance_labels=stored["truth"] > 0 if "truth" in stored else None,
+            feature_names=stored.get("features"),
+        )
+    except (KeyError, ValueError, TypeError) as error:
+        place = cohort.file or f"cohorts/{name}.npz"
+        raise ValueError(f"{place} is not a whole cohort file: {error}") from error
     return bags, y
 
 
@@ -381,9 +478,9 @@ def load_cohort(name: str) -> tuple[Bags, Any]:
     - `name`: one of `COHORTS`. "ecg", "colon", "birds" and "kidney" are built from public files.
       "malaria", "reviews" and "heart" are derived data with no public address. So is
       "leukaemia" (Good et al. 2018), which is in no study: its signal is too weak.
-      "tcga-lung" and "tcga-breast" are slides from many institutions, and are derived too.
+      "tcga-lung" and "tcga-breast" are slides from many institutions, built from public files.
       So are "tcga-kidney-survival" and "tcga-glioma-survival" (a data frame of `time` in days and
-      `event`), "tcga-liver-grade" (grades 1 to 4) and "tcga-stomach-leukocytes" (a fraction).
+      `event`). "tcga-liver-grade" (1 to 4) and "tcga-stomach-leukocytes" (a fraction) are derived.
 
     The bags carry their `sites`, `patients`, `covariates` and `instance_labels`, where known.
     """
