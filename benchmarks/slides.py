@@ -28,11 +28,11 @@ from real_tiles import RealTiles
 from sklearn.metrics import roc_auc_score
 
 from stablemil import StableMIL
-from stablemil.core.kernels import by_columns
+from stablemil.core.kernels import by_columns, product
 from stablemil.data import SlideBags
 from stablemil.data.bags import Array
 from stablemil.evaluation import cross_val_explain
-from stablemil.stable.scorers import Kernel
+from stablemil.stable.scorers import Kernel, merged
 
 N_TRAIN, N_TEST, PATCHES, N_EPOCHS, PATIENCE = 500, 100, 4_000, 20, 3
 # name: the agreement of site and label, and a draw
@@ -96,7 +96,7 @@ def show(name: str, seconds: float, model: Any, options: Namespace) -> float:
 
 def floor(model: StableMIL, bags: SlideBags, x: torch.Tensor) -> None:
     """Read each file as it is stored, and do each distinct product of the model on `x`."""
-    scorers = [each.averaged() for each in model.model_.equation.scorers]
+    scorers, _ = merged([each.averaged() for each in model.model_.equation.scorers])
     keys = [each.projection.axes.tobytes() for each in scorers]
     pairs = list(zip(keys, scorers, strict=True))
     axes = {key: by_columns(torch.tensor(each.projection.axes).float()) for key, each in pairs}
@@ -115,9 +115,9 @@ def floor(model: StableMIL, bags: SlideBags, x: torch.Tensor) -> None:
         with h5py.File(path) as file:
             file["features"][:]
         for block in x.split(1024):
-            z = {key: block @ matrix for key, matrix in axes.items()}
+            z = {key: product(block, matrix) for key, matrix in axes.items()}
             for key, centres, weights in kernels:
-                z[key] @ centres @ weights
+                product(product(z[key], centres), weights)
 
 
 def fit_ours(options: Namespace) -> tuple[float, float]:

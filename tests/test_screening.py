@@ -13,6 +13,7 @@ from sklearn.metrics import roc_auc_score
 
 from stablemil import Bags, StableMIL, WeakSignalWarning, instance_effects, load
 from stablemil.baselines import MeanLogistic
+from stablemil.core import kernels
 from stablemil.core.kernels import own_precision
 from stablemil.data.slides import SlideBags
 from stablemil.evaluation import cross_val_explain
@@ -93,6 +94,16 @@ def test_held_out_negatives_are_whole_bags(screened):
     by_fold = negatives.split(score(fitted.equation.scorers, "cpu", negatives)[:, 0])
     tops = [f[:, fold].max() for f, fold in zip(by_fold, fitted.controls.fold, strict=True)]
     assert_allclose(fitted.controls.pooled[:, 0], tops, atol=1e-4)
+
+
+def test_the_shortlists_of_larger_bags_hold_nearly_every_top():
+    x, y = cohort(80, 2000, 0)
+    slides = Bags(x.astype(np.float32))
+    fitted, negatives = quick().fit(slides, y).model_, slides[y == 0]
+    by_fold = negatives.split(score(fitted.equation.scorers, "cpu", negatives)[:, 0])
+    tops = [f[:, fold].max() for f, fold in zip(by_fold, fitted.controls.fold, strict=True)]
+    missed = tops - fitted.controls.pooled[:, 0]
+    assert missed.min() > -1e-4 and np.mean(missed < 0.05) >= 0.9
 
 
 @pytest.mark.parametrize("size", [10, 300], ids=["small bags", "large bags"])
@@ -281,3 +292,15 @@ def test_the_gpu_screens_and_scores_as_the_cpu_does(screened):
     assert_allclose(cpu.decision_function(slides), decisions, atol=0.01)
     columns = ["score", "association"]
     assert_allclose(cpu.explain(slides[:4])[columns], expected[columns], atol=0.01)
+
+
+@pytest.mark.parametrize("shape", [(700, 100, 40), (1, 2**19, 6), (5000, 1, 500), (3, 4, 5)])
+@pytest.mark.parametrize("layout", ["rows", "columns", "strided"])
+def test_a_product_by_convolution_is_the_matrix_product(shape, layout, monkeypatch):
+    monkeypatch.setattr(kernels, "_IS_WIDE", True)
+    n, d, k = shape
+    x, w = (torch.randn(size, generator=torch.manual_seed(0)) for size in [(2 * n, d), (d, k)])
+    x = {"rows": x[:n], "columns": x[:n].T.contiguous().T, "strided": x[::2]}[layout]
+    found = kernels.product(x, w)
+    assert found.shape == (n, k)
+    assert (found - x.double() @ w.double()).abs().max() < 1e-4 * d**0.5

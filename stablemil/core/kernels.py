@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['BLOCK_NUMBERS', 'Points', 'Segments', 'bag_maxima', 'top_rows', 'resolve_device', 'as_tensor', 'own_precision',
-           'blocks', 'by_columns', 'SparseRows', 'filled', 'squared_distances', 'gaussian_kernel', 'kernel_product',
-           'typical_squared_distance', 'total_variance', 'local_scales']
+           'blocks', 'by_columns', 'product', 'SparseRows', 'filled', 'squared_distances', 'gaussian_kernel',
+           'kernel_product', 'typical_squared_distance', 'total_variance', 'local_scales']
 
 # %% ../../nbs/core/07_kernels.ipynb #bdeacaa4
 import threading
@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.nn.functional import conv2d
 
 from ..data.bags import Array
 
@@ -136,6 +137,21 @@ def blocks(
 def by_columns(weights: Tensor) -> Tensor:
     """The same (d, k) matrix, stored for `x @ weights`."""
     return weights.T.contiguous().T
+
+# %% ../../nbs/core/07_kernels.ipynb #f2ef4a0a
+_IS_WIDE = torch.backends.cpu.get_cpu_capability() == "AVX512"
+_LEAST_COLUMNS, _LEAST_MULTIPLICATIONS = 6, 2**21
+
+
+def product(x: Tensor, weights: Tensor) -> Tensor:
+    """`x @ weights`, for (n, d) and (d, k)."""
+    k = weights.shape[1]
+    is_large = k >= _LEAST_COLUMNS and x.numel() * k >= _LEAST_MULTIPLICATIONS
+    if not (_IS_WIDE and is_large and x.is_cpu and x.dtype == torch.float32 and not x.is_sparse):
+        return x @ weights
+    line = x.contiguous()[None, None].permute(0, 3, 1, 2)  # 1 × n pixels, with d channels
+    # A stride across its one row skips nothing. Without it, torch would turn this into `@` again.
+    return conv2d(line, weights.T[..., None, None], stride=(2, 1))[0, :, 0].T
 
 # %% ../../nbs/core/07_kernels.ipynb #ef4ab3c6
 class SparseRows:

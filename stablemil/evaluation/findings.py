@@ -268,10 +268,7 @@ class Concept:
     def __init__(self, name: Any, bags: Bags) -> None:
         self.name, self.bags = name, bags
         self.counts = np.zeros((len(bags), len(KINDS)), dtype=int)
-        self.medians, self.highest = (
-            np.zeros(len(bags)),
-            np.zeros(len(bags)),
-        )  # of each bag's scores
+        self.medians, self.highest = np.zeros((2, len(bags)))  # of each bag's scores
         self.tallies: dict[str, Array] = {}  # by annotation: (kinds, values), the missing first
         self.sample: Any = None
         self.examples: Any = None

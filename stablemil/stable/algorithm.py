@@ -200,15 +200,12 @@ def simplest(
     if not few or not many:
         return few + many
     f = work.held_out([many[0].scorers[:1]])[:, 0]
-    if (
-        concordance(design.above, -bag_maxima(-f, work.sizes)) > SUFFICES
-    ):  # the lowest score gives it away
+    lowest = -bag_maxima(-f, work.sizes)  # a mark of negative bags shows in their lowest score
+    if concordance(design.above, lowest) > SUFFICES:
         for some in (few[:-1] or few, few):  # the kinds are the last
             held_out, tolls = joined(some)
-            if (
-                concordance(design.above, held_out @ fit_weights(held_out, design, tolls))
-                > SUFFICES
-            ):
+            sums = held_out @ fit_weights(held_out, design, tolls)
+            if concordance(design.above, sums) > SUFFICES:
                 return some
     return few + many
 

@@ -16,7 +16,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from ..core.kernels import blocks, by_columns
+from ..core.kernels import blocks, by_columns, product
 from ..core.points import squares
 from ..data.bags import Array
 from .likelihood import Design
@@ -67,7 +67,7 @@ def anneal(
         attention = work.bags.softmax(sharpness * f + shares.log()).clamp(min=1e-12)
         vectors = torch.sparse_coo_tensor(cells, attention, check_invariants=False) @ phi
         w = cross_fit(vectors if sharpness or means is None else means, design).float()
-        scores = phi @ by_columns(w.flatten(1))
+        scores = product(phi, by_columns(w.flatten(1)))
         mean = shares @ scores / len(work.sizes)
         spread = (shares @ (scores - mean).square() / len(work.sizes)).sqrt() + 1e-12
         scores = work.own(((scores - mean) / spread).reshape(-1, *w.shape[1:]))
@@ -92,7 +92,7 @@ def _features(view: Projection, table: Any) -> Tensor:
 def linear_amounts(work: WorkingSet, scaling: Projection, design: Design) -> Proposal:
     """Annealed scorers on all the features. The smoothest, as the simplest, pay no toll."""
     n, factor = len(work.shares), scaling.factor
-    parts = blocks(n, len(factor) // 16)
+    parts = blocks(n, len(factor) // (16 if sparse.issparse(work.table) else 1))
     variances = sum(squares(work.table[rows], scaling.centre) for rows in parts) / n
     # Halfway to standardised: a rare feature counts, yet a single stray value does not.
     spreads = factor * np.sqrt(variances)

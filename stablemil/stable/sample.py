@@ -291,7 +291,10 @@ def oddness(work: WorkingSet, projection: Projection, z: Tensor, rng: RandomStat
 
 # %% ../../nbs/stable/08_sample.ipynb #45377e54
 def _rescan(scorers: Sequence[Scorers], device: str, bags: Bags, fold: Array, best: Array) -> Array:
-    typical = random_rows(bags, 8 * best.shape[-1] * len(bags), RandomState(0))
+    budget = 8 * best.shape[-1] * len(bags)
+    if bags.n_instances <= 2 * budget:  # a sample would save little, and may miss a top
+        budget = bags.n_instances
+    typical = random_rows(bags, budget, RandomState(0))
     picks = list(best.transpose(1, 0, 2) + bags.offsets[:-1, None])
     work = WorkingSet(bags, fold, typical, picks, device)
     return pool(work.held_out(scorers), work.sizes, sharpness_of(scorers), work.shares)

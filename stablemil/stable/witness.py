@@ -21,7 +21,7 @@ from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
 
-from ..core.kernels import blocks, by_columns, squared_distances
+from ..core.kernels import blocks, by_columns, product, squared_distances
 from ..data.bags import Array
 from .likelihood import Design, calibrate
 from .sample import Basis, Proposal, WorkingSet
@@ -48,15 +48,14 @@ class CrossFitRidge:
         self.grams = phi.new_zeros(N_FOLDS, phi.shape[1], phi.shape[1], dtype=torch.float64)
         for gram, x, rows in zip(self.grams, self.parts, self.rows, strict=True):
             for some in blocks(len(x), x.shape[1], x.device):  # long sums need double precision
-                gram += x[some].T @ (x[some] * self.weights[rows[some]])
+                gram += product(x[some].T, x[some] * self.weights[rows[some]])
         self.total = self.grams.sum(0) + INSTANCE_PENALTY * torch.eye(phi.shape[1]).to(self.grams)
         self.roots: dict[frozenset[int], Tensor] = {}
 
     def _moments(self, q: Tensor) -> Tensor:
         q = q * self.weights
-        return torch.stack(
-            [q[rows].T @ x for x, rows in zip(self.parts, self.rows, strict=True)]
-        ).mT
+        pairs = zip(self.parts, self.rows, strict=True)
+        return torch.stack([q[rows].T @ x for x, rows in pairs]).mT
 
     def _solve(self, moments: Tensor, *folds: int) -> Tensor:
         if (out := frozenset(folds)) not in self.roots:
@@ -67,7 +66,7 @@ class CrossFitRidge:
         return torch.linalg.solve_triangular(root.T, half, upper=True)
 
     def _scores(self, w: list[Tensor]) -> Tensor:
-        parts = [x @ by_columns(own) for x, own in zip(self.parts, w, strict=True)]
+        parts = [product(x, by_columns(own)) for x, own in zip(self.parts, w, strict=True)]
         return torch.cat(parts)[self.back]
 
     def fit(self, q: Tensor) -> tuple[Tensor, Tensor]:

@@ -503,9 +503,8 @@ def _separator(data: bytes) -> str:
         return "".join(usual) or " "
     from clevercsv import Detector  # slow to import
 
-    sample = lines[
-        -3 - 2**15 // len(lines[-1]) :
-    ]  # it is slow, so it gets few rows if they are long
+    n_rows = 3 + 2**15 // len(lines[-1])  # it is slow, so it gets few rows if they are long
+    sample = lines[-n_rows:]
     dialect = Detector().detect("\n".join(line[: 2**20] for line in sample), delimiters=usual)
     if dialect is None or not dialect.delimiter:
         raise FileError(
