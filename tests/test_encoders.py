@@ -249,7 +249,10 @@ def test_a_timm_module_gets_its_own_normalisation_even_under_autocast():
 def test_real_weights_on_a_real_slide_agree_with_their_library(name, real_data):
     import openslide
 
-    if not isinstance(hub.try_to_load_from_cache(name, "model.safetensors"), str):
+    files = (
+        hub.try_to_load_from_cache(name, each) for each in ("model.safetensors", "config.json")
+    )
+    if not all(isinstance(file, str) for file in files):
         pytest.skip(f"needs the real weights: hf download {name} --exclude '*.bin'")
     slide = openslide.OpenSlide(find_file("native/CMU-1-Small-Region.svs", source="OpenSlide"))
     tile = slide.read_region((1000, 900), 0, (224, 224)).convert("RGB")

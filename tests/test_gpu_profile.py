@@ -107,7 +107,7 @@ def test_the_notebook_draws_early_and_resumes(tiny):
 
 def test_without_a_gpu_the_notebook_runs_nothing(tiny, monkeypatch):
     monkeypatch.setenv("STABLEMIL_PROFILE", "")
-    monkeypatch.setitem(STUDIES, "subtypes", STUDIES["table1"])
+    STUDIES["subtypes"] = STUDIES["table1"]  # `tiny` restores the catalogue
     monkeypatch.chdir(NOTEBOOK.parent)
     monkeypatch.setattr(runner, "_keep_current", lambda *_: pytest.fail("a study was run"))
     run_notebook(events := [], n_cells=3)

@@ -99,8 +99,11 @@ def test_what_counts_as_a_break(now, is_break):
 @pytest.mark.parametrize("package", PACKAGES)
 def test_type_checkers_see_the_same_names_and_each_is_documented(package):
     module = import_module(package)
-    nodes = ast.walk(ast.parse(inspect.getsource(module)))
-    typed = {node.name for node in nodes if isinstance(node, ast.alias) and node.asname}
+    nodes = list(ast.walk(ast.parse(inspect.getsource(module))))
+    typed = {
+        node.name for node in nodes if isinstance(node, ast.alias) and node.asname == node.name
+    }
+    typed |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)} & {*module.__all__}
     values = {name: getattr(module, name) for name in module.__all__}
     assert typed == {name for name, value in values.items() if not inspect.ismodule(value)}
     assert [name for name, value in values.items() if not value.__doc__] == []

@@ -142,7 +142,7 @@ class Kernel:
         )
         return self.centred, self.radius, self.gamma, *(each.tobytes() for each in arrays)
 
-    @cached_property
+    @property
     def _exponents(self) -> Tensor:
         """What takes (z, |z|², 1) to the kernel's logarithm, to base 2."""
         lengths = np.square(self.landmarks).sum(axis=1)
