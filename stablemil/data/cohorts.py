@@ -413,7 +413,7 @@ def _covariates(stored: Any) -> pd.DataFrame | None:
         return None
     return pd.DataFrame(stored["covariates"], columns=np.asarray(names).tolist())
 
-
+# %% ../../nbs/data/13_cohorts.ipynb #07c1c0e0
 def _stored(name: str, cohort: Cohort) -> Arrays:
     place = cohort.file or f"cohorts/{name}.npz"
     paths = [folder / place for folder in data_folders()]
@@ -448,7 +448,7 @@ def published_splits(name: str) -> Array:
     """(10, slides) for one of `TCGA`: 1 for training, 2 for validation and 3 for testing."""
     return np.asarray(_stored(name, TCGA[name])["published_split"])
 
-
+# %% ../../nbs/data/13_cohorts.ipynb #1c97e279
 def _read_derived(name: str, cohort: Cohort) -> Labelled:
     stored = _stored(name, cohort)
     try:
