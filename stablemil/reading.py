@@ -116,7 +116,7 @@ def read(source: Any, model: Any = None, **options: Any) -> Reading:
     - `source`, `options`: as for `read_bags`. Raw images also take `slide_mpp`, `cache` and
       `progress`, and as `encoder` the model's own, if it has moved.
     - `model`: a fitted estimator or pipeline. The bags then get its layer, transform, encoder,
-      pooling and covariates, and labels or patients that some bags lack are left out.
+      pooling and covariates, and some may lack a label or a patient.
     """
     first = core = None
     if model is not None:

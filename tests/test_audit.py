@@ -227,3 +227,13 @@ def test_the_command_audits_a_saved_model(tmp_path):
         ]:
             done = CliRunner().invoke(app, command)
             assert done.exit_code == status and message in done.output
+
+
+@pytest.mark.parametrize("more", ["", "--pos-label 1"])
+def test_survival_is_refused_by_name(tmp_path, more):
+    bags, y, _ = cohort("stain")
+    lives = pd.DataFrame({"time": np.arange(len(y)) + 1.0, "event": np.asarray(y) == y[0]})
+    with chdir(tmp_path):
+        write_bags("t.npz", bags, lives)
+        done = CliRunner().invoke(app, f"audit numpy:zeros_like t.npz {more}")
+    assert done.exit_code == 1 and "needs two classes" in done.output

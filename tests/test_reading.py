@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from stablemil import Bags, FileError, SkippedWarning, pool_patients, read, read_bags, read_for
 from stablemil.baselines import MeanLogistic
 from stablemil.data import SlideBags
+from stablemil.evaluation.metrics import trained_on
 
 N, SIZE = 12, 3
 X = np.random.default_rng(0).normal(size=(N * SIZE, 2))
@@ -27,10 +28,28 @@ def test_a_gap_that_stops_training_does_not_stop_prediction(model, column):
     new = TABLE.assign(**{column: TABLE[column].where(BAGS > 0)})
     with pytest.raises(FileError, match=f"has no {column}"):
         read_bags(new)
-    with pytest.warns(SkippedWarning, match=f"{column}s are left out"):
+    with pytest.warns(SkippedWarning, match=r"labels are left out|as its own: 's0'\."):
         bags, y = read_for(model, new)
     assert_array_equal(bags.matrix, X)
-    assert (y is None, bags.patients is None) == (column == "label", column == "patient")
+    assert (y is None) == (column == "label")
+    assert list(bags.patients[1:4]) == ["P0", "P1", "P1"]
+
+
+@pytest.mark.parametrize("names", [TABLE.patient, 100 + BAGS // 2], ids=["words", "numbers"])
+@pytest.mark.parametrize("saved", [False, True])
+def test_one_missing_patient_hides_no_training_patient_and_stops_no_pooling(names, saved, tmp_path):
+    def source(table):
+        table.to_csv(tmp_path / "t.csv", index=False)
+        return tmp_path / "t.csv" if saved else table
+
+    old = TABLE.assign(patient=pd.Series(names).convert_dtypes())
+    new = old.assign(a=old.a + 1, bag=old.bag + "b", patient=old.patient.where(BAGS > 0))
+    model = MeanLogistic().fit(*read_bags(source(old)))
+    pooled = MeanLogistic().fit(*read_bags(source(old), pool_patients=True))
+    with pytest.warns(SkippedWarning, match="as its own"):
+        seen, patients = (read_for(each, source(new))[0] for each in (model, pooled))
+    assert trained_on(model, seen).tolist() == [False] + [True] * (N - 1)
+    assert patients.sizes.tolist() == [SIZE, SIZE] + [2 * SIZE] * (N // 2 - 1)
 
 
 def test_bags_without_a_label_can_still_be_skipped(model):

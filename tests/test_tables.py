@@ -20,6 +20,8 @@ from scipy import sparse
 
 from stablemil import read_bags
 from stablemil.data.files import FileError, SkippedWarning, read_file
+from stablemil.data.files.request import Request
+from stablemil.data.files.tables import read_delimited
 
 
 @pytest.fixture
@@ -516,3 +518,13 @@ def test_a_pipe():
 def test_a_missing_file(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"Cannot read .*absent\.csv"):
         read_bags(tmp_path / "absent.csv")
+
+
+@pytest.mark.parametrize(
+    ("sep", "cell"),
+    [("\t", "benign, NOS"), ("\t", "a.pt;b.pt"), (";", "T2,N1,M0"), (";", "Müller, Hans")],
+)
+def test_the_header_decides_between_two_separators(sep, cell):
+    text = f"slide{sep}note\n" + "".join(f"E/2021/{n}{sep}{cell}\n" for n in range(48))
+    table = read_delimited(text.encode(), Request())
+    assert (table.names, table.values(1)[-1]) == (["slide", "note"], cell)

@@ -211,7 +211,8 @@ def _try_output(path: Path, kind: Kind, inputs: list[Path]) -> None:
     if not path.parent.is_dir():
         raise ValueError(f"there is no folder {path.parent}")
     if path.is_file():
-        homes = [path, *path.resolve().parents] if kind == Kind.table else [path]
+        is_sheet = kind == Kind.table and {".csv", ".tsv"} & {*map(str.lower, path.suffixes)}
+        homes = [path, *path.resolve().parents] if is_sheet else [path]  # a folder's are read
         if any(home.samefile(source) for home in homes for source in inputs):
             raise ValueError(f"{path} is among the inputs, and would be overwritten")
         if path.stat().st_size and not holds(path, kind):

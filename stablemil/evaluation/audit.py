@@ -379,6 +379,8 @@ def audit_model(
       `parallel_config("dask")`, the cluster does.
     """
     bags = copy(check_bags(bags))
+    if isinstance(y, pd.DataFrame) and y.shape[1] == 2:
+        raise ValueError("An audit needs two classes, and this outcome is a time and an event.")
     labels = check_per_bag(y, bags, "label")
     bags.sites, bags.patients = resolve_sites(bags, sites), resolve_patients(bags, labels, groups)
     check_sites_differ_from_labels(bags.sites, labels)

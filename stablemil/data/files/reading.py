@@ -374,9 +374,11 @@ def _finished(found: Found, request: Request) -> tuple[Bags, Any, str | None]:
         y, kind = None, None
         request.skip(f"The labels are left out. {error}")
     bags, per_bag = found.bags, found.per_bag
-    if request.drop_incomplete and pd.isna(per_bag.get("patient", np.zeros(0))).any():
-        request.skip("Some bags have no patient, so the patients are left out.")
-        del per_bag["patient"]
+    lacks = pd.isna(per_bag.get("patient", np.zeros(0)))
+    if request.drop_incomplete and lacks.any() and not lacks.all():
+        request.skip(f"Each bag with no patient counts as its own: {some(bags.ids[lacks])}.")
+        alone = [f"{name} (no patient)" for name in bags.ids]
+        per_bag["patient"] = np.where(lacks, alone, per_bag["patient"].astype(str)).astype(object)
     for role in ("patient", "site"):
         values = complete(per_bag.get(role), role, request.sources.get(role, role), found.where)
         if values is not None:

@@ -140,7 +140,7 @@ class Request:
     patient_parts: int | None = None
     assume_alike: bool = False
     pool_patients: bool = False
-    drop_incomplete: bool = False  # do without labels or patients that some bags lack
+    drop_incomplete: bool = False  # go on where some bags lack a label or a patient
     only_named: bool = False  # no column is a feature unless `columns` says so
     notes: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)

@@ -13,6 +13,7 @@ import io
 import re
 import unicodedata
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
@@ -499,6 +500,9 @@ def _separator(data: bytes) -> str:
     found = re.finditer(rb"(?m)^(?![#%]|\| |//| *$).+", data)
     lines = [re.sub('"[^"]*"', "0", match[0].decode()) for match in islice(found, HEAD)]
     usual = [own for own in SEPARATORS if 3 * sum(own in line for line in lines) > len(lines)]
+    tallies = {own: Counter(line.count(own) for line in lines if own in line) for own in usual}
+    even = {own: max(tally.values()) for own, tally in tallies.items()}  # lines of one width
+    usual = [own for own in usual if even[own] == max(even.values())]
     if len(usual) < 2:
         return "".join(usual) or " "
     from clevercsv import Detector  # slow to import
