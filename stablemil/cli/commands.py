@@ -610,7 +610,8 @@ def _summary(results: dict[str, Any], has_sites: bool) -> str:
         f"Its differences are from {leader}." * (len(results) > 1),
         "* sees the features of the test bags" * any(name.endswith("*") for name in rows),
     ]
-    return f"{table.add_prefix(' ').to_string(na_rep='-')}\n{' '.join(filter(None, notes))}"
+    text = table.to_string(na_rep="-", col_space=[len(name) + 2 for name in table])
+    return f"{text}\n{' '.join(filter(None, notes))}"
 
 # %% ../../nbs/cli/02_commands.ipynb #c51c7bf6
 def _write_runs(finished: dict[str, dict[str, Any]], path: Path) -> None:
