@@ -38,7 +38,8 @@ def write_samples(folder: Path, n_cells: int) -> None:
 def measure(folder: Path) -> float:
     start = time.process_time()
     bags, _ = read_bags(folder, arcsinh=COFACTOR)
-    reading, model = time.process_time() - start, ours()
+    reading = time.process_time() - start
+    model = ours()
     fitting = timed(model.fit, bags, LABELS)
     print(f"{bags}\n  read in {reading:.1f} s, fit in {fitting:.1f} s, {peak_gigabytes():.2f} GB")
     print(f"  fit over reading: {fitting / reading:.2f}")
