@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import yaml
 from fastcore.nbio import read_nb
 from markdown_it import MarkdownIt
 from nbdev.config import nbpath2html
@@ -83,6 +84,12 @@ def test_every_figure_has_alt_text():
             if "![](" in source or (is_figure and not re.search(r"#\| (fig-alt: \w|hide)", source)):
                 bare.append(f"{path.relative_to(NBS)}: {source[:60]}")
     assert bare == [], "start the cell with `#| fig-alt: What the figure shows`"
+
+
+def test_quarto_can_read_every_cells_options():
+    for source in (source for path in NOTEBOOKS for source in sources(path, "code")):
+        for name, text in re.findall(r"(?m)^#\| (fig-\w+|code-summary): (.*)", source):
+            assert yaml.safe_load(f"{name}: {text}") == {name: text}
 
 
 @pytest.fixture(scope="module")
