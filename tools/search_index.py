@@ -94,7 +94,7 @@ def _entries(path: Path, crumbs: list[str], api: str) -> Iterator[dict[str, Any]
         for term, meaning in terms or [(name, text)]:
             yield entry(anchor, _plain(term) if terms else name, meaning, weight)
     for source in ("".join(cell["source"]) for cell in cells):
-        if re.match(r"#\| *export", source):
+        if re.match(r"#\| *export", source) and not re.search(r"(?m)^#\| *hide", source):
             for node in _public(ast.parse(_without_directives(source)).body):
                 is_listed = f"{path.name}#api-{node.name})" in api
                 own = PUBLIC_NAME if is_listed else OTHER_NAME
