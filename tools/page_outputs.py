@@ -34,11 +34,17 @@ def _grouped(table: str) -> str:
     return f"{head}<tbody>{_ROW.sub(with_headings, body)}"
 
 
+def _breakable(table: str) -> str:
+    """Column names such as SummaryForest may wrap between their words, where room is short."""
+    head, mark, body = table.partition("<tbody>")
+    return re.sub("(?<=[a-z]{3})(?=[A-Z])", "<wbr>", head) + mark + body
+
+
 def inline_html(output: Any) -> None:
     """Quarto takes any HTML output for a widget, and would load scripts for it from the web."""
     if html := "".join(output.get("data", {}).pop("text/html", "")):
         html = re.sub(r"<style scoped>.*?</style>", "", html, flags=re.DOTALL)
-        html = re.sub(r"<table.*?</table>", lambda table: _grouped(table[0]), html, flags=re.DOTALL)
+        html = re.sub(r"(?s)<table.*?</table>", lambda table: _breakable(_grouped(table[0])), html)
         output["data"]["text/markdown"] = f"```{{=html}}\n{html}\n```"
 
 
