@@ -222,21 +222,17 @@ def merged(scorers: Sequence[Scorers]) -> tuple[list[Scorers], Array]:
     """One for each distinct view, and the order that puts their scores back."""
     groups: dict[Any, list[int]] = {}
     for number, each in enumerate(scorers):
-        groups.setdefault(each.view.key if isinstance(each.view, Kernel) else number, []).append(
-            number
-        )
+        key = each.view.key if isinstance(each.view, Kernel) else number
+        groups.setdefault(key, []).append(number)
 
     def as_one(some: list[Scorers]) -> Scorers:
         parts = zip(*((each.bias, each.sharpness, each.counts) for each in some), strict=True)
         coefficients = np.concatenate([each.coefficients for each in some], axis=1)
         return Scorers(some[0].view, coefficients, *map(np.concatenate, parts))
 
-    owners = np.concatenate(
-        [[n] * len(scorers[n].bias) for group in groups.values() for n in group]
-    )
-    return [as_one([scorers[n] for n in group]) for group in groups.values()], owners.argsort(
-        kind="stable"
-    )
+    owners = [n for group in groups.values() for n in group for _ in scorers[n].bias]
+    by_view = [as_one([scorers[n] for n in group]) for group in groups.values()]
+    return by_view, np.argsort(owners, kind="stable")
 
 # %% ../../nbs/stable/06_scorers.ipynb #1c2befac
 def score(
