@@ -7,8 +7,6 @@ __all__ = ['read', 'read_for']
 
 # %% ../nbs/reading.ipynb #8d734c98
 import os
-from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +15,7 @@ from .data.bags import READ_WITH, Array, Bags
 from .data.files.cytometry import fcs_files
 from .data.files.reading import Reading, read_file
 from .data.files.recipes import SKIPPED, compensation_of, needs_pooling
-from .data.files.request import AUTO, NoColumnError, option
+from .data.files.request import AUTO, Trained, option
 from .data.files.sentences import TFIDF
 from .data.files.single_cells import is_anndata
 
@@ -32,8 +30,11 @@ def _raw_options(first: Any, recipe: dict[str, Any], source: Any) -> dict[str, A
         how = recipe.get(READ_WITH, {}).get("compensation", how)
         return {"arcsinh": recipe["arcsinh"], "compensation": how, "columns": _features(first)}
     if recipe.get("kind") == "text" and not (path and path.suffix.lower() == ".npz"):
-        device = str(getattr(first, "device", AUTO))
-        return {"encoder": recipe["encoder"] or TFIDF, "device": device}
+        device, rows = (
+            str(getattr(first, "device", AUTO)),
+            recipe.get(READ_WITH, {}).get("text_rows"),
+        )
+        return {"encoder": recipe["encoder"] or TFIDF, "device": device, "text_rows": rows}
     return {}
 
 
@@ -60,51 +61,21 @@ def _merged(*layered: dict[str, Any]) -> dict[str, Any]:
     roles = {name: role for own in layered for name, role in (own.get("columns") or {}).items()}
     return {name: value for own in layered for name, value in own.items()} | {"columns": roles}
 
-# %% ../nbs/reading.ipynb #ee8d61e5
-def _recalled(recipe: dict[str, Any], has_sheet: bool) -> Iterator[dict[str, Any]]:
-    """The options that named the training file's columns, and then fewer and fewer of them."""
-    names = ("label_column", "bag_column", "text_column", "text_rows")[has_sheet:]
-    known = {name: own for name in names if (own := recipe.get(READ_WITH, {}).get(name))}
-    yield dict(known)
-    for name in names[:-1]:
-        if known.pop(name, None):
-            yield dict(known)
-
 # %% ../nbs/reading.ipynb #c548c3cc
-def _with_features(source: Any, options: dict[str, Any], first: Any) -> Reading:
-    def attempt(beneath: dict[str, Any]) -> Reading:
-        return read_file(source, **_merged(beneath, options), drop_incomplete=True)
-
-    if isinstance(source, Path) and source.is_fifo():  # a pipe can be read only once
-        return attempt({})
-    named = {"columns": (features := _features(first)), "only_named": True}
-    try:
-        reading = attempt({})
-    except ValueError as error:
-        if features and not isinstance(error, NoColumnError):
-            with suppress(ValueError):
-                return attempt(named)
-        raise
-    bags = reading.bags
-    with suppress(ValueError):  # then the model's own check says what does not match
-        if bags.feature_names and not features.keys() <= set(map(str, bags.feature_names)):
-            return attempt(named)
-        if reading.layout == "SVM-light" and bags.n_features < first.n_features_in_:
-            return attempt({"n_features": first.n_features_in_})
-    if bags.feature_names and not features:
-        reading.notes.append("The model's features had no names, so columns are taken in order.")
-    return reading
-
-
 def _as_before(source: Any, options: dict[str, Any], first: Any, core: Any) -> Reading:
-    recipe = getattr(first, "recipe_", None) or {}
+    recipe, features = getattr(first, "recipe_", None) or {}, _features(first)
     raw = _raw_options(first, recipe, source)
-    options = _merged(raw, _clinical_options(core, options), options)
-    *hopeful, last = _recalled(recipe if raw else {}, options.get("labels") is not None)
-    for columns in [] if isinstance(source, Path) and source.is_fifo() else hopeful:
-        with suppress(NoColumnError):
-            return _with_features(source, columns | options, first)
-    return _with_features(source, last | options, first)
+    recalled = recipe.get(READ_WITH, {}) if raw else {}
+    columns = {name: column for name, column in recalled.items() if name.endswith("_column")}
+    if options.get("labels") is not None:
+        columns.pop("label_column", None)
+    trained = Trained(tuple(features), getattr(first, "n_features_in_", 0), columns)
+    reading = read_file(
+        source, **_merged(raw, _clinical_options(core, options), options), trained=trained
+    )
+    if reading.bags.feature_names and not features:
+        reading.notes.append("The model's features had no names, so columns are taken in order.")
+    return reading.pooled() if needs_pooling(reading.bags, recipe) else reading
 
 # %% ../nbs/reading.ipynb #91a9629c
 _FOR_IMAGES = ("slide_mpp", "cache", "progress")
@@ -132,10 +103,9 @@ def read(source: Any, model: Any = None, **options: Any) -> Reading:
     for name in _FOR_IMAGES:
         if (value := options.pop(name, None)) is not None and name == "slide_mpp":
             raise ValueError(f"{option(name, value)} is for raw images and their model.")
-    if model is None:
-        return read_file(source, **options)
-    reading = _as_before(source, options, first, core)
-    return reading.pooled() if needs_pooling(reading.bags, recipe) else reading
+    return (
+        read_file(source, **options) if model is None else _as_before(source, options, first, core)
+    )
 
 
 def read_for(model: Any, source: Any, **options: Any) -> tuple[Bags, Array | Any]:

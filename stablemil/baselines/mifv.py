@@ -26,7 +26,7 @@ from ..core.kernels import SparseRows, blocks, total_variance
 from ..core.points import Scale, Space, stored
 from ..core.several_classes import Treatment
 from ..core.streaming import check_memory, dense, even_rows, for_sklearn
-from ..core.validation import BagsLike, check_positive
+from ..core.validation import BagsLike, Count, Positive
 from ..data.bags import Array, Bags
 
 # %% ../../nbs/baselines/01_mifv.ipynb #a4425fbb
@@ -194,8 +194,8 @@ class MiFV(BagClassifier):
     - `random_state`: seeds the mixture.
     """
 
-    n_components: int = 2
-    C: float | Literal["auto"] = "auto"
+    n_components: Count = 2
+    C: Positive | Literal["auto"] = "auto"
     scale: Scale = "range"
     pos_label: Any = None
     keep_leaks: bool = False
@@ -205,10 +205,7 @@ class MiFV(BagClassifier):
     _averages_signs = True
 
     def _fit(self, bags: Bags, positive: Array) -> None:
-        check_positive(C=1 if self.C == "auto" else self.C)
-        check_positive(n_components=self.n_components, whole=True)
-        space = Space.fit(bags, positive, self.scale, self.device)
-        space.keep_in(self)
+        space = Space.fit(self, bags, positive)
         self.mixture_ = fit_mixture(space, bags, self.n_components, self.random_state)
         vectors = fisher_vectors(space, self.mixture_, bags)
         reduce = bags.is_sparse and vectors.shape[1] > len(bags)

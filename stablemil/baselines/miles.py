@@ -21,7 +21,7 @@ from ..core.estimator import BagClassifier
 from ..core.kernels import Points, blocks, filled, local_scales, squared_distances
 from ..core.points import Scale, Space, stored
 from ..core.several_classes import Treatment
-from ..core.validation import BagsLike, check_positive
+from ..core.validation import BagsLike, Count, Positive
 from ..data.bags import Array, Bags
 
 # %% ../../nbs/baselines/03_miles.ipynb #49d0b011
@@ -166,10 +166,7 @@ class PrototypeClassifier(BagClassifier):
 # %% ../../nbs/baselines/03_miles.ipynb #fc9de146
 def fit_miles(model: Any, bags: Bags, positive: Array, weigh: Callable[[Tensor], Array]) -> None:
     """Give `model` its prototypes and their weights. `weigh` gives each embedded bag its own."""
-    check_positive(width=model.width, penalty=model.penalty)
-    check_positive(max_prototypes=model.max_prototypes, whole=True)
-    space = Space.fit(bags, positive, model.scale, model.device)
-    space.keep_in(model)
+    space = Space.fit(model, bags, positive)
     order = check_random_state(model.random_state).permutation(bags.n_instances)
     rows = np.sort(order[: model.max_prototypes])
     model.prototypes_ = stored(space.gather(bags, rows))
@@ -195,9 +192,9 @@ class MILES(PrototypeClassifier):
     - `random_state`: seeds the subset.
     """
 
-    width: float = 0.5
-    penalty: float = 0.3
-    max_prototypes: int = 10_000
+    width: Positive = 0.5
+    penalty: Positive = 0.3
+    max_prototypes: Count = 10_000
     scale: Scale = "range"
     pos_label: Any = None
     keep_leaks: bool = False

@@ -31,7 +31,7 @@ from ..core.ranges import bag_means, fingerprints
 from ..core.saving import Trees
 from ..core.several_classes import held_out_splits
 from ..core.streaming import PIECE_NUMBERS, bag_runs, dense, for_sklearn, pieces
-from ..core.validation import BagsLike, check_positive
+from ..core.validation import BagsLike, Count, Positive, check_positive
 from ..data.bags import Array, Bags
 
 # %% ../../nbs/baselines/10_simple.ipynb #81a9c376
@@ -112,13 +112,12 @@ class MeanLogistic(MeanEstimator, BagClassifier):
     After `fit`, an instance `x` scores `x @ coef_ + intercept_`.
     """
 
-    C: float = 0.1
+    C: Positive = 0.1
     pos_label: Any = None
 
     _balances_classes = _takes_grades = True
 
     def _fit(self, bags: Bags, positive: Array) -> None:
-        check_positive(C=self.C)
         resolve_device(self.device)
         self.coef_, self.intercept_ = fit_linear_rule(bag_means(bags), positive, self.C)
 
@@ -223,13 +222,12 @@ def fit_line(outcome: Outcome, held_out: Array) -> tuple[float, float]:
 class ForestEstimator(BagEstimator):
     """A random forest on the summaries of each bag."""
 
-    n_trees: int = 200
+    n_trees: Count = 200
     keep_leaks: bool = False
     device: str = "auto"
     random_state: int | None = None
 
     def _forest(self, kind: Any, **settings: Any) -> Any:
-        check_positive(n_trees=self.n_trees, whole=True)
         resolve_device(self.device)
         return kind(self.n_trees, max_features="sqrt", random_state=self.random_state, **settings)
 

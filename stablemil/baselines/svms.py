@@ -40,7 +40,12 @@ from stablemil.core.streaming import (
     even_rows,
     for_sklearn,
 )
-from ..core.validation import BagsLike, check_choice, check_positive, instance_limit
+from stablemil.core.validation import (
+    BagsLike,
+    Count,
+    Positive,
+    instance_limit,
+)
 from ..data.bags import Array, Bags
 
 # %% ../../nbs/baselines/04_svms.ipynb #cf07990b
@@ -145,10 +150,10 @@ class MiSVM(BagClassifier):
     """
 
     variant: Literal["mi", "MI"] = "mi"
-    width: float = 0.5
-    C: float = 1.0
-    max_iter: int = 20
-    max_instances: int | Literal["auto"] | None = "auto"
+    width: Positive = 0.5
+    C: Positive = 1.0
+    max_iter: Count = 20
+    max_instances: Count | Literal["auto"] | None = "auto"
     refit_intercept: bool = True
     scale: Scale = "range"
     pos_label: Any = None
@@ -157,12 +162,7 @@ class MiSVM(BagClassifier):
     random_state: int | None = None
 
     def _fit(self, bags: Bags, positive: Array) -> None:
-        check_choice("variant", self.variant, ("mi", "MI"))
-        check_choice("refit_intercept", self.refit_intercept, (True, False))
-        check_positive(width=self.width, C=self.C)
-        check_positive(max_iter=self.max_iter, whole=True)
-        space = Space.fit(bags, positive, self.scale, self.device)
-        space.keep_in(self)
+        space = Space.fit(self, bags, positive)
         usual = MAX_HELD_INSTANCES if bags.is_sparse else 20_000
         limit = instance_limit(usual if self.max_instances == "auto" else self.max_instances, bags)
         self.gamma_ = space.gamma(bags, self.width)
@@ -330,10 +330,10 @@ class MiGraph(BagClassifier):
     - `random_state`: has no effect, as nothing is random.
     """
 
-    width: float = 0.5
-    C: float = 10.0
+    width: Positive = 0.5
+    C: Positive = 10.0
     normalisation: Literal["unit", "paper"] = "unit"
-    max_instances: int | None = 100_000
+    max_instances: Count | None = 100_000
     scale: Scale = "range"
     pos_label: Any = None
     keep_leaks: bool = False
@@ -343,10 +343,7 @@ class MiGraph(BagClassifier):
     _averages_signs = True
 
     def _fit(self, bags: Bags, positive: Array, **more: Any) -> None:
-        check_positive(width=self.width, C=self.C)
-        check_choice("normalisation", self.normalisation, ("unit", "paper"))
-        space = Space.fit(bags, positive, self.scale, self.device)
-        space.keep_in(self)
+        space = Space.fit(self, bags, positive)
         self.gamma_ = space.gamma(bags, self.width)
         bags = within_limit(bags, self.max_instances)
         x = space.points(bags.matrix)

@@ -36,7 +36,7 @@ from stablemil.core.kernels import (
     top_rows,
 )
 from ..core.points import Scale, Space, joined, stored, within_limit
-from ..core.validation import BagsLike, check_bags, check_positive
+from ..core.validation import BagsLike, Count, Positive, check_bags
 from ..data.bags import Array, Bags
 
 # %% ../../nbs/baselines/08_weighted.ipynb #2d58955b
@@ -163,9 +163,9 @@ class MILESPlus(PrototypeClassifier):
     - `random_state`: seeds the subset and KLIEP's centres.
     """
 
-    width: float = 0.5
-    penalty: float = 0.3
-    max_prototypes: int = 10_000
+    width: Positive = 0.5
+    penalty: Positive = 0.3
+    max_prototypes: Count = 10_000
     scale: Scale = "range"
     pos_label: Any = None
     keep_leaks: bool = False
@@ -343,10 +343,10 @@ class MIKI(PrototypeClassifier):
     - `random_state`: seeds the landmarks, the clusters and uLSIF's centres.
     """
 
-    n_concepts: int = 5
-    width: float = 0.5
-    C: float = 1.0
-    max_instances: int | None = 100_000
+    n_concepts: Count = 5
+    width: Positive = 0.5
+    C: Positive = 1.0
+    max_instances: Count | None = 100_000
     scale: Scale = "range"
     pos_label: Any = None
     keep_leaks: bool = False
@@ -361,12 +361,9 @@ class MIKI(PrototypeClassifier):
         return self._fit_classes(bags, y, test_bags=test_bags, **known)
 
     def _fit(self, bags: Bags, positive: Array, test_bags: BagsLike | None = None) -> None:
-        check_positive(width=self.width, C=self.C)
-        check_positive(n_concepts=self.n_concepts, whole=True)
         test = None if test_bags is None else check_test_bags(test_bags, self)
         rng = check_random_state(self.random_state)
-        space = Space.fit(bags, positive, self.scale, self.device)
-        space.keep_in(self)
+        space = Space.fit(self, bags, positive)
 
         gamma = space.gamma(bags, self.width)
         few = [within_limit(each, self.max_instances) for each in (bags, test) if each is not None]

@@ -792,7 +792,7 @@ def audit(
     y = known_labels(reading.y, audited) if is_saved else reading.y
     if y is None:
         raise ValueError(f"An audit needs labels that the model knows, and {file} has none.")
-    positive = named_class(pos_label, y) if pos_label and y.ndim == 1 else None
+    positive = named_class(pos_label, y) if pos_label and reading.outcome != "survival" else None
     say("Auditing...")
     with _sharing(jobs, scheduler):
         found = audit_model(

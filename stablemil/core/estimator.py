@@ -55,12 +55,12 @@ from stablemil.core.validation import (
     CautionWarning,
     causal_classes,
     check_bags,
-    check_choice,
     check_classes,
     check_has_features,
     check_instance_labels,
     check_per_bag,
     check_seed,
+    check_settings,
     class_codes,
     warn_user,
 )
@@ -128,7 +128,7 @@ class BagEstimator(BaseEstimator, ABC):
         given, kind, least = check_bags(bags), outcome_kind(self, y), self._min_bags_per_class
         check_has_features(given)
         check_seed(getattr(self, "random_state", None))
-        check_choice("keep_leaks", self.keep_leaks, (False, True))
+        check_settings(self)
         table = self._usable(given, covariates)
         bags, outcome, rows = training_bags(
             given, y, sites=sites, groups=groups, kind=kind, least=least

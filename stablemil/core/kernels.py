@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['BLOCK_NUMBERS', 'Points', 'Segments', 'bag_maxima', 'top_rows', 'resolve_device', 'as_tensor', 'own_precision',
-           'blocks', 'by_columns', 'product', 'SparseRows', 'filled', 'squared_distances', 'gaussian_kernel',
-           'kernel_product', 'typical_squared_distance', 'total_variance', 'local_scales']
+           'evaluating', 'blocks', 'by_columns', 'product', 'SparseRows', 'filled', 'squared_distances',
+           'gaussian_kernel', 'kernel_product', 'typical_squared_distance', 'total_variance', 'local_scales']
 
 # %% ../../nbs/core/07_kernels.ipynb #bdeacaa4
 import threading
@@ -121,6 +121,22 @@ def own_precision() -> Iterator[None]:
         with _PRECISION:
             if before := _callers_own.pop():
                 _switch(*before)
+
+
+_MODES = threading.RLock()  # or one thread would restore them under another
+
+
+@contextmanager
+def evaluating(module: torch.nn.Module) -> Iterator[None]:
+    """Run someone's module as it predicts, though it may be in the middle of its training."""
+    with _MODES, torch.no_grad():
+        modes = {part: part.training for part in module.modules()}
+        try:
+            module.eval()
+            yield
+        finally:
+            for part, mode in modes.items():
+                part.training = mode
 
 # %% ../../nbs/core/07_kernels.ipynb #8d04a0e7
 BLOCK_NUMBERS = {"cpu": 2**19, "cuda": 2**26}

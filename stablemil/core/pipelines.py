@@ -32,7 +32,15 @@ from stablemil.core.validation import (
     instance_limit,
     match_columns,
 )
-from ..data.bags import Array, Bags, align_columns, as_list, is_plain_text
+from stablemil.data.bags import (
+    Array,
+    Bags,
+    align_columns,
+    as_list,
+    check_shapes,
+    is_plain_text,
+    sentences_of,
+)
 
 # %% ../../nbs/core/15_pipelines.ipynb #d34f7211
 WRAPPERS = CalibratedClassifierCV, TunedThresholdClassifierCV
@@ -141,26 +149,16 @@ def _stacked(bags: Any, ids: list[Any]) -> Any:
     if all(isinstance(bag, pd.DataFrame) for bag in bags):
         return pd.concat(align_columns(bags, ids)[0], ignore_index=True)
     arrays = [bag if sparse.issparse(bag) else np.asarray(bag) for bag in bags]
-    for array, name in zip(arrays, ids, strict=True):
-        if array.shape[1:] != arrays[0].shape[1:]:
-            raise ValueError(
-                f"Bag {name!r} has instances of shape {array.shape[1:]}, "
-                f"but bag {ids[0]!r} has {arrays[0].shape[1:]}."
-            )
+    check_shapes([array.shape[1:] for array in arrays], ids)
     if any(map(sparse.issparse, arrays)):
         return sparse.vstack([sparse.csr_array(array) for array in arrays], format="csr")
     table = np.concatenate(arrays)
     return table.reshape(len(table), -1) if table.ndim > 2 else table
 
 
-def _sentences(bags: Bags) -> Array:
-    assert bags.annotations is not None
-    return bags.annotations["text"].to_numpy(dtype=object)
-
-
 def _tables(layout: Bags, bags: Any) -> Iterator[Any]:
     if is_plain_text(layout):
-        return iter([_sentences(layout)])
+        return iter([sentences_of(layout)])
     if isinstance(bags, Bags):
         return (table for _, table in pieces(bags))
     return iter([_stacked(bags, layout.ids.tolist())])
@@ -204,7 +202,7 @@ class InstanceTransformer(TransformerMixin, BaseEstimator, auto_wrap_output_keys
         rows, _ = even_rows(layout.sizes, instance_limit(self.max_instances, layout))
         names: Any = None
         if is_plain_text(layout):
-            table = _sentences(layout)[rows]
+            table = sentences_of(layout)[rows]
         elif isinstance(bags, Bags):
             table = gather(bags, rows, "Set max_instances.")
             names = bags.feature_names

@@ -32,7 +32,7 @@ from stablemil.core.ranges import (
     sums_and_extremes,
 )
 from .streaming import dense, dense_pieces, gather, pieces, ranges, thinned
-from .validation import check_choice, instance_limit, warn_user
+from .validation import instance_limit, warn_user
 from ..data.bags import Array, Bags
 
 # %% ../../nbs/core/10_points.ipynb #7ba39747
@@ -86,7 +86,6 @@ Scale = Literal["range", "standard"] | None
 
 def fit_scaling(bags: Bags, positive: Array, scale: Scale) -> tuple[Array, Array, Any]:
     """The `centre` and `factor` that scale as `(x - centre) * factor`, and the bags' means."""
-    check_choice("scale", scale, ("range", "standard", None))
     means, (lows, highs) = survey(bags, positive, tame=scale == "range")
     centre = means.T @ (bags.sizes / bags.n_instances)
     spread = highs.max(axis=0).astype(np.float64) - lows.min(axis=0)
@@ -125,15 +124,12 @@ class Space:
     device: str
 
     @classmethod
-    def fit(cls, bags: Bags, positive: Array, scale: Scale, device: str) -> Self:
-        centre, factor, _ = fit_scaling(bags, positive, scale)
-        return cls(centre, factor, sparse_origin(bags, centre) if bags.is_sparse else None, device)
-
-    def keep_in(self, model: Any) -> None:
-        """Set the fitted attributes from which `of` rebuilds the space."""
-        model.centre_, model.factor_ = self.centre, self.factor
-        if self.origin is not None:
-            model.origin_ = self.origin
+    def fit(cls, model: Any, bags: Bags, positive: Array) -> Self:
+        """Fit to an estimator's `scale` and `device`, and keep the result in it for `of`."""
+        model.centre_, model.factor_, _ = fit_scaling(bags, positive, model.scale)
+        if bags.is_sparse:
+            model.origin_ = sparse_origin(bags, model.centre_)
+        return cls.of(model)
 
     @classmethod
     def of(cls, model: Any) -> Self:

@@ -22,7 +22,7 @@ from .outcomes import Kind, check_outcome, facets, sides
 from .parallel import in_threads, numpy_threads
 from .streaming import PIECE_NUMBERS, dense, gather
 from .validation import check_per_bag, warn_user
-from ..data.bags import Array, Bags, check_order, is_plain_text, one_per_bag
+from ..data.bags import Array, Bags, check_order, is_plain_text, one_per_bag, sentences_of
 from ..data.files.patients import in_names, respelled, say_shared
 
 # %% ../../nbs/core/18_study.ipynb #c8b17cfe
@@ -78,15 +78,10 @@ def _identities(sketches: Array) -> Array:
 MIN_VARIETY = 8
 
 
-def _sentences(bags: Bags, rows: Array) -> Array:
-    assert bags.annotations is not None
-    return bags.annotations["text"].to_numpy(dtype=object)[rows]
-
-
 def _n_values(bags: Bags, bag: int) -> int:
     rows = bags.rows_of([bag])
     if is_plain_text(bags):
-        return len(set(" ".join(_sentences(bags, rows)).split()))
+        return len(set(" ".join(sentences_of(bags)[rows]).split()))
     return len(np.unique(dense(gather(bags, rows))))
 
 
@@ -134,7 +129,7 @@ def _held(bags: Bags, factors: Array) -> Any:
     """A sparse (bags, distinct instances) table: how often each is in each bag's sample."""
     rows = _sample(bags, factors)
     if is_plain_text(bags):
-        identities = pd.factorize(_sentences(bags, rows))[0]
+        identities = pd.factorize(sentences_of(bags)[rows])[0]
     else:
         identities = _identities(_sketches(bags, rows))
     owners = bags.offsets.searchsorted(rows, "right") - 1

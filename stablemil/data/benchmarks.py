@@ -31,6 +31,7 @@ from sklearn.preprocessing import normalize
 
 from .bags import Array, Bags
 from .files.reading import read_file
+from .files.request import check_known
 from stablemil.data.folder import (
     MissingDataError,
     cached,
@@ -51,8 +52,7 @@ _CLASSIC_SOURCE = (
 
 def load_classic(name: str) -> tuple[Bags, Array]:
     """The bags of a classic set with their raw features, and their 0/1 labels."""
-    if name.lower() not in CLASSIC_SETS:
-        raise ValueError(f"Unknown data set {name!r}. Choose from {', '.join(CLASSIC_SETS)}.")
+    check_known("data set", name.lower(), CLASSIC_SETS)
     path = find_file(f"classic/prtools/{name.lower()}.mat", _CLASSIC_SOURCE)
     reading = read_file(path)
     if reading.y is None or set(reading.y) != {"negative", "positive"}:
@@ -86,8 +86,7 @@ def _find(name: str, file: str, download: bool) -> Path:
 
 
 def _load(name: str, split: Split, download: bool) -> tuple[Array, Array]:
-    if split not in ("train", "test"):
-        raise ValueError(f"split must be 'train' or 'test', not {split!r}.")
+    check_known("split", split, ("train", "test"))
     prefix = "train" if split == "train" else "t10k"
     images, classes = (
         _read_idx(_find(name, f"{prefix}-{kind}-ubyte.gz", download))
@@ -131,8 +130,7 @@ class ImagePools:
 # %% ../../nbs/data/04_benchmarks.ipynb #197413aa
 def load_image_pools(name: str, download: bool = True) -> ImagePools:
     """Training and test pools of "mnist", "fashion" or "kuzushiji", with a channel axis."""
-    if name not in _FOLDERS:
-        raise ValueError(f"Unknown image set {name!r}. Choose from: {', '.join(_FOLDERS)}.")
+    check_known("image set", name, _FOLDERS)
 
     def pool(split: Split) -> tuple[Array, Array]:
         images, classes = _load(_FOLDERS[name], split, download)
@@ -246,8 +244,7 @@ def _two_groups(rows: Array, labels: Array, n_bags: int, size: int, rng: Generat
 
 
 def _check_colouring(images: Array, classes: Array, labels: str) -> None:
-    if labels not in ("clean", "noisy"):
-        raise ValueError(f"labels must be 'clean' or 'noisy', not {labels!r}.")
+    check_known("labels", labels, ("clean", "noisy"))
     if images.ndim < 3 or images.shape[1:-2] not in ((), (1,)):
         raise ValueError(f"Expected grey images, as (n, height, width), not {images.shape}.")
     if not np.isin(classes, range(10)).all():

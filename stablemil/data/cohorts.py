@@ -30,6 +30,7 @@ from .bags import Array, Bags
 from .benchmarks import load_colon_cancer, load_colon_tissue
 from .files.exporting import write_bags
 from .files.reading import read_bags
+from .files.request import check_known
 from stablemil.data.folder import (
     MissingDataError,
     cached,
@@ -414,28 +415,31 @@ def _covariates(stored: Any) -> pd.DataFrame | None:
     return pd.DataFrame(stored["covariates"], columns=np.asarray(names).tolist())
 
 # %% ../../nbs/data/13_cohorts.ipynb #07c1c0e0
-def _stored(name: str, cohort: Cohort) -> Arrays:
+@contextmanager
+def _stored(name: str, cohort: Cohort) -> Iterator[Arrays]:
+    """A derived cohort's arrays, which are read when they are asked for."""
     place = cohort.file or f"cohorts/{name}.npz"
     paths = [folder / place for folder in data_folders()]
     if path := next((path for path in paths if path.is_file()), None):
         try:
             with path.open("rb") as file, np.load(file) as stored:
-                return dict(stored)
-        except (ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
+                yield stored
+        except (KeyError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
             raise ValueError(f"{path} is not a whole cohort file: {error}") from error
-    if cohort.pack:
+    elif cohort.pack:
         try:
-            return _packed(cohort.pack, *data_folders())
+            yield _packed(cohort.pack, *data_folders())
         except MissingDataError as error:
             raise MissingDataError(
                 f"The {name} cohort needs clones of {cohort.address} in the data folder, "
                 f"or a packed copy at {paths[0]}. {error}"
             ) from error
-    origin = f"from {cohort.address}" if cohort.address else "with no public address"
-    raise MissingDataError(
-        f"The {name} cohort is derived data {origin}, and is not at {paths[0]}. "
-        f"If you have a copy, set STABLEMIL_DATA to the folder that holds {place}."
-    )
+    else:
+        origin = f"from {cohort.address}" if cohort.address else "with no public address"
+        raise MissingDataError(
+            f"The {name} cohort is derived data {origin}, and is not at {paths[0]}. "
+            f"If you have a copy, set STABLEMIL_DATA to the folder that holds {place}."
+        )
 
 
 @cache
@@ -446,12 +450,12 @@ def _packed(pack: Callable[[], Arrays], *folders: Path) -> Arrays:
 
 def published_splits(name: str) -> Array:
     """(10, slides) for one of `TCGA`: 1 for training, 2 for validation and 3 for testing."""
-    return np.asarray(_stored(name, TCGA[name])["published_split"])
+    with _stored(name, TCGA[name]) as stored:
+        return np.asarray(stored["published_split"])
 
 # %% ../../nbs/data/13_cohorts.ipynb #1c97e279
 def _read_derived(name: str, cohort: Cohort) -> Labelled:
-    stored = _stored(name, cohort)
-    try:
+    with _stored(name, cohort) as stored:
         x, owners, y = stored["x"], stored["bag"], _outcome(stored)
         sizes = np.bincount(owners, minlength=len(y))
         if len(sizes) != len(y) or (np.diff(owners) < 0).any():
@@ -466,9 +470,6 @@ def _read_derived(name: str, cohort: Cohort) -> Labelled:
             instance_labels=stored["truth"] > 0 if "truth" in stored else None,
             feature_names=stored.get("features"),
         )
-    except (KeyError, ValueError, TypeError) as error:
-        place = cohort.file or f"cohorts/{name}.npz"
-        raise ValueError(f"{place} is not a whole cohort file: {error}") from error
     return bags, y
 
 
@@ -485,7 +486,6 @@ def load_cohort(name: str) -> tuple[Bags, Any]:
     The bags carry their `sites`, `patients`, `covariates` and `instance_labels`, where known.
     """
     known = COHORTS | UNSCORED | TCGA | TCGA_OUTCOMES
-    if name not in known:
-        raise ValueError(f"Unknown cohort {name!r}. Choose from {', '.join(known)}.")
+    check_known("cohort", name, known)
     build = known[name].build
     return build() if build else _read_derived(name, known[name])

@@ -17,6 +17,7 @@ from numpy.random import Generator
 from numpy.typing import ArrayLike
 
 from .bags import Array, Bags
+from .files.request import check_known
 
 # %% ../../nbs/data/02_shifts.ipynb #f6b4e4a0
 @dataclass(frozen=True, repr=False)
@@ -397,8 +398,7 @@ def cohort_scenario(
 
     Where a scenario has sites, the bags carry them. Only `train.y` ever holds wrong labels.
     """
-    if scenario not in SCENARIOS:
-        raise ValueError(f"Unknown scenario {scenario!r}. Choose from {', '.join(SCENARIOS)}.")
+    check_known("scenario", scenario, SCENARIOS)
     if not 2 * HANDFUL[1] <= bag_size[0] <= bag_size[1]:
         raise ValueError(f"bag_size must be a range from {2 * HANDFUL[1]} up, not {bag_size}.")
     table = np.asarray(x)

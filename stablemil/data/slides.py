@@ -29,7 +29,16 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from .bags import READ_WITH, Array, Bags, Details, as_outcome, stretches, take_bags
+from stablemil.data.bags import (
+    READ_WITH,
+    Array,
+    Bags,
+    Details,
+    as_outcome,
+    check_shapes,
+    stretches,
+    take_bags,
+)
 from .files.request import option, some
 
 # %% ../../nbs/data/08_slides.ipynb #953ff708
@@ -430,14 +439,9 @@ def _check_slides(slides: list[Slide], names: list[Any]) -> None:
     if empty:
         others = f", as are {len(empty) - 1} more, such as {empty[1]!r}" if len(empty) > 1 else ""
         raise ValueError(f"Bag {empty[0]!r} is empty{others}. Leave out slides with no patches.")
-    widths = [slide.shape[1] for slide in slides]
-    usual = Counter(widths).most_common(1)[0][0]
-    for name, width in zip(names, widths, strict=True):
-        if width != usual:
-            raise ValueError(
-                f"Bag {name!r} has {width} features, but bag {names[widths.index(usual)]!r} has "
-                f"{usual}. Were they made by different encoders?"
-            )
+    check_shapes(
+        [slide.shape[1:] for slide in slides], names, " Were they made by different encoders?"
+    )
 
 # %% ../../nbs/data/08_slides.ipynb #745ff216
 def recipe_difference(first: dict[str, Any] | None, second: dict[str, Any] | None) -> str:

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from ..core.estimator import BagClassifier
 from ..core.kernels import Segments
 from ..core.several_classes import Treatment, side_by_side
-from ..core.validation import BagsLike, check_positive
+from ..core.validation import BagsLike, Count, Weight
 from ..data.bags import Array, Bags
-from .estimator import DeepEstimator, check_weights, with_shared_settings
+from .estimator import DeepEstimator, with_shared_settings
 from .networks import Encoder
 from .pooling import MaxPooled, logit_layer, training_margins
 from .training import BagNetwork, Batch, Losses
@@ -131,13 +131,13 @@ class CausalMIL(DeepEstimator, BagClassifier):
     - `screen`: whether an epoch skips most instances that scored low in the last.
     """
 
-    latent_size: int = 24
+    latent_size: Count = 24
     prior: Literal["coordinate", "scalar", "standard"] = "coordinate"
     decode: Literal["selected", "all"] = "selected"
-    reconstruction_weight: float = 100.0
-    kl_weight: float = 1.0
-    classifier_weight: float = 1000.0
-    vote_weight: float | Literal["auto"] = "auto"
+    reconstruction_weight: Weight = 100.0
+    kl_weight: Weight = 1.0
+    classifier_weight: Weight = 1000.0
+    vote_weight: Weight | Literal["auto"] = "auto"
     use_sites: bool = True
     sampled_kl: bool = False
     screen: bool = True
@@ -160,9 +160,6 @@ class CausalMIL(DeepEstimator, BagClassifier):
         return super()._skips() and self.decode == "selected"
 
     def _network(self) -> BagNetwork:
-        check_positive(latent_size=self.latent_size, whole=True)
-        check_weights(reconstruction_weight=self.reconstruction_weight, kl_weight=self.kl_weight)
-        check_weights(classifier_weight=self.classifier_weight)
         return CausalNetwork(self._encoder(), self._decoder(self.latent_size), self)
 
     def treatment(self, bags: BagsLike) -> Treatment:
@@ -251,15 +248,13 @@ class MIVAE(DeepEstimator, BagClassifier):
     - `classifier_weight`: the weight of the max-pooled classifier in the loss.
     """
 
-    latent_size: int = 64
-    classifier_weight: float = 10_000.0
+    latent_size: Count = 64
+    classifier_weight: Weight = 10_000.0
     pos_label: Any = None
 
     _has_effects = True
 
     def _network(self) -> BagNetwork:
-        check_positive(latent_size=self.latent_size, whole=True)
-        check_weights(classifier_weight=self.classifier_weight)
         size = self.latent_size
         return MIVAENetwork(self._encoder(), self._decoder(2 * size), size, self.classifier_weight)
 

@@ -4,20 +4,19 @@
 
 # %% auto #0
 __all__ = ['LENGTHS', 'N_FOLDS', 'MAX_HOSTS', 'MAX_PROBED', 'PROBE_RIDGE', 'MIN_TO_SKIP', 'MAX_VIEWED', 'with_shared_settings',
-           'check_weights', 'DeepEstimator']
+           'DeepEstimator']
 
 # %% ../../nbs/deep/05_estimator.ipynb #6321b451
 from abc import abstractmethod
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import partial
 from inspect import cleandoc
 from math import ceil
 from os import PathLike
 from pathlib import Path
-from types import NoneType
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import Any, Literal, TypeVar
 
 import joblib
 import numpy as np
@@ -45,10 +44,13 @@ from stablemil.core.several_classes import (
 from ..core.streaming import bag_runs, even_rows
 from stablemil.core.validation import (
     BagsLike,
+    Count,
+    Positive,
     WeakSignalWarning,
+    Weight,
     check_bags,
     check_choice,
-    check_positive,
+    check_settings,
     warn_user,
 )
 from ..data.bags import Array, Bags
@@ -105,32 +107,10 @@ def with_shared_settings(kind: _Class) -> _Class:
     return kind
 
 # %% ../../nbs/deep/05_estimator.ipynb #c13b7988
-def check_weights(**weights: Any) -> None:
-    """Raise a `ValueError` unless each is zero or a finite number above it."""
-    check_positive(**{name: value for name, value in weights.items() if value != 0})
-
-
-def _choices(kind: Any) -> tuple[Any, ...]:
-    """All the values of a type, or none if they cannot be listed."""
-    if get_origin(kind) is Literal:
-        return get_args(kind)
-    if kind in (bool, NoneType):
-        return (True, False) if kind is bool else (None,)
-    parts = [_choices(part) for part in get_args(kind)]
-    return sum(parts, ()) if all(parts) else ()
-
-
 def _check_settings(model: "DeepEstimator") -> None:
-    for setting in fields(model):
-        if choices := _choices(setting.type):
-            check_choice(setting.name, getattr(model, setting.name), choices)
+    """Those that no annotation can check."""
     if not isinstance(model.encoder, nn.Module):
         check_choice("encoder", model.encoder, ("auto", "paper", *PUBLISHED))
-    size = 1 if model.batch_size == "auto" else model.batch_size
-    check_positive(epochs=model.epochs, batch_size=size, whole=True)
-    check_positive(learning_rate=model.learning_rate)
-    check_weights(weight_decay=model.weight_decay)
-    check_weights(vote_weight=0 if model.vote_weight == "auto" else model.vote_weight)
     if not isinstance(model.checkpoint, str | PathLike | None):
         raise ValueError(f"checkpoint must be a folder or None, not {model.checkpoint!r}.")
 
@@ -261,10 +241,10 @@ class DeepEstimator(BagEstimator):
     """
 
     encoder: str | nn.Module = "auto"
-    epochs: int = 30
-    batch_size: int | Literal["auto"] = "auto"
-    learning_rate: float = 4e-3
-    weight_decay: float = 0.2
+    epochs: Count = 30
+    batch_size: Count | Literal["auto"] = "auto"
+    learning_rate: Positive = 4e-3
+    weight_decay: Weight = 0.2
     anneal: bool = True
     augment: Augment = "auto"
     scale: Scale = "standard"
@@ -274,7 +254,7 @@ class DeepEstimator(BagEstimator):
     keep_leaks: bool = False
     device: str = "auto"
     random_state: int | None = None
-    vote_weight: float | Literal["auto"] = 0.0
+    vote_weight: Weight | Literal["auto"] = 0.0
     use_sites: bool = False
 
     _gives_log_odds = True
@@ -516,6 +496,7 @@ class DeepEstimator(BagEstimator):
         state.setdefault("vote_weight_", 0.0)  # older files lack these two
         state.setdefault("strata_", np.ones(1))
         super()._restore(state)
+        check_settings(self)
         _check_settings(self)
         self.history_ = history_table(state["history_"])
         weights = {name: torch.tensor(array) for name, array in state["network_"].items()}

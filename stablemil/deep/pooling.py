@@ -22,7 +22,12 @@ from torch import Tensor, nn
 from ..core.estimator import BagClassifier, BagRegressor, BagSurvival
 from ..core.kernels import Segments, blocks
 from ..core.several_classes import Treatment, highest_scores
-from ..core.validation import BagsLike, check_choice, check_instance_labels, check_positive
+from stablemil.core.validation import (
+    BagsLike,
+    Count,
+    check_choice,
+    check_instance_labels,
+)
 from ..data.bags import Array, Bags
 from .estimator import DeepEstimator, with_shared_settings
 from .networks import Encoder
@@ -171,7 +176,6 @@ class AttentionHead(nn.Module):
 class AttentionNetwork(BagNetwork):
     def __init__(self, encoder: Encoder, size: int, gated: bool) -> None:
         super().__init__(encoder)
-        check_positive(attention_size=size, whole=True)
         self.head = AttentionHead(encoder.width, size, gated)
 
     def describe(self, x: Tensor) -> Tensor:
@@ -234,7 +238,7 @@ class AttentionMIL(DeepEstimator, BagClassifier):
     """
 
     gated: bool = False
-    attention_size: int = 128
+    attention_size: Count = 128
     pos_label: Any = None
 
     _has_effects = _takes_grades = True
@@ -255,7 +259,7 @@ class AttentionMILRegressor(DeepEstimator, BagRegressor):
     """
 
     gated: bool = False
-    attention_size: int = 128
+    attention_size: Count = 128
 
     _network = _attention_network
     instance_scores = _scores_or_weights
@@ -270,7 +274,7 @@ class AttentionMILSurvival(DeepEstimator, BagSurvival):
     """
 
     gated: bool = False
-    attention_size: int = 128
+    attention_size: Count = 128
 
     _network = _attention_network
     instance_scores = _scores_or_weights
@@ -337,7 +341,7 @@ class KernelAttentionMIL(DeepEstimator, BagClassifier):
 
     kernel: Kernel = "dot"
     gated: bool = False
-    attention_size: int = 128
+    attention_size: Count = 128
     pos_label: Any = None
 
     _has_effects = True

@@ -28,7 +28,6 @@ from tqdm import tqdm
 
 from ..core.kernels import Segments
 from ..core.outcomes import Outcome
-from ..core.validation import check_choice
 from ..data.bags import Array, Bags
 from ..data.files.writing import atomic
 from .networks import Encoder, Shape
@@ -167,7 +166,6 @@ Augment = Literal["auto", "shift", "tissue"] | None
 
 def resolve_augment(augment: Augment, shape: Shape) -> Augment:
     """What the setting means for instances of this shape."""
-    check_choice("augment", augment, ("auto", "shift", "tissue", None))
     if augment == "auto":
         return "shift" if len(shape) == 3 and min(shape[1:]) >= 16 else None
     if augment and len(shape) != 3:

@@ -19,7 +19,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.utils import check_random_state
 
-from ..core.outcomes import concordance
+from ..core.outcomes import concordance, is_survival
 from ..core.several_classes import whereabouts
 from ..core.streaming import gather
 from ..core.study import check_sites_differ_from_labels, resolve_patients, resolve_sites
@@ -379,7 +379,7 @@ def audit_model(
       `parallel_config("dask")`, the cluster does.
     """
     bags = copy(check_bags(bags))
-    if isinstance(y, pd.DataFrame) and y.shape[1] == 2:
+    if is_survival(y):
         raise ValueError("An audit needs two classes, and this outcome is a time and an event.")
     labels = check_per_bag(y, bags, "label")
     bags.sites, bags.patients = resolve_sites(bags, sites), resolve_patients(bags, labels, groups)

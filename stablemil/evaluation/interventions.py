@@ -8,10 +8,8 @@ __all__ = ['SUREST', 'BATCH_NUMBERS', 'BATCH_BAGS', 'N_CONTROLS', 'BlackBox', 'b
 
 # %% ../../nbs/evaluation/23_interventions.ipynb #83f185b5
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from threading import RLock
 from typing import Any
 
 import numpy as np
@@ -22,6 +20,7 @@ from scipy.special import expit, logit, softmax
 from scipy.stats import t as student
 from torch import Tensor, nn
 
+from ..core.kernels import evaluating
 from ..core.parallel import spread
 from ..core.pipelines import causal_labels, has_steps, layers
 from ..core.streaming import bag_runs, dense
@@ -32,19 +31,6 @@ from .metrics import already_said
 
 # %% ../../nbs/evaluation/23_interventions.ipynb #2a4a5f55
 _PROBE_SIZE = 7
-_MODES = RLock()  # or one thread would restore them under another
-
-
-@contextmanager
-def _evaluating(module: nn.Module) -> Iterator[None]:
-    with _MODES, torch.no_grad():
-        modes = {part: part.training for part in module.modules()}
-        try:
-            module.eval()
-            yield
-        finally:
-            for part, mode in modes.items():
-                part.training = mode
 
 
 def _forward(module: nn.Module, is_batched: bool, bag: Any) -> Array:
@@ -115,11 +101,11 @@ def _checked(answers: Any, n_bags: int, n_classes: int) -> Array:
 
 def _asker(model: Any, bags: Bags, n_classes: int) -> Callable[[list[Any]], Any]:
     if isinstance(model, nn.Module):
-        with _evaluating(model):
+        with evaluating(model):
             is_batched = _takes_batches(model, bags, n_classes)
 
         def ask_module(listed: list[Any]) -> list[Array]:
-            with _evaluating(model):
+            with evaluating(model):
                 return [_forward(model, is_batched, bag) for bag in listed]
 
         return ask_module

@@ -20,6 +20,7 @@ from sklearn.datasets import load_digits
 from tqdm import tqdm
 
 from ..baselines import MILES, MiFV
+from ..data.files.request import check_known
 from ..data.folder import MissingDataError
 from ..data.shifts import Task, background_shift
 from . import cohort_studies
@@ -35,7 +36,7 @@ from .runner import Outcome as Outcome
 from .runner import Trial as Trial
 from .runner import read_results as read_results
 from .runner import run_trials as run_trials
-from .studies import PROFILES, Study, check_names
+from .studies import PROFILES, Study
 from .studies import Ceiling as Ceiling
 from ..stable.default import StableMIL
 
@@ -180,11 +181,13 @@ def reproduce(
 
     The other arguments are those of `run_trials`.
     """
-    check_names("study", studies or (), [*STUDIES, "pictures"])
-    check_names("profile", [profile], PROFILES)
+    for name in studies or ():
+        check_known("study", name, [*STUDIES, "pictures"])
+    check_known("profile", profile, PROFILES)
     trials = {name: STUDIES[name].trials(profile) for name in studies or STUDIES if name in STUDIES}
     offered = {name: [m.name for t in trials[name] for m in t.methods] for name in trials}
-    check_names("method", methods or (), {m: None for name in offered for m in offered[name]})
+    for name in methods or ():
+        check_known("method", name, {m: None for names in offered.values() for m in names})
     options = {"methods": methods or None, "rerun": rerun, "n_jobs": n_jobs, "progress": progress}
     folder = Path(results) / profile
     outcomes = {

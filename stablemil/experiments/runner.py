@@ -29,7 +29,7 @@ from typing import Any
 import pandas as pd
 import torch
 from filelock import FileLock
-from joblib import Parallel, delayed, parallel_config
+from joblib import parallel_config
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
@@ -280,8 +280,7 @@ def _results(jobs: list[Job], n_jobs: int) -> Iterator[Row | str]:
         yield from spread(_run, jobs, ordered=False)
     else:
         with parallel_config("loky", inner_max_num_threads=1, max_nbytes=None):
-            workers = Parallel(n_jobs, return_as="generator_unordered", batch_size=1)
-            yield from workers(delayed(_run)(*job) for job in jobs)
+            yield from spread(_run, jobs, n_jobs, ordered=False)
     _last_built.clear()
 
 # %% ../../nbs/experiments/01_runner.ipynb #63707293

@@ -7,11 +7,11 @@ __all__ = ['PAPER', 'DEFAULT', 'WITH_SITES', 'CEILING', 'ESTIMATORS', 'SIMPLE', 
            'SMALL_BAGS', 'DIGIT_PAIRS', 'GROUPS', 'GROUP_PAIRS', 'Mix', 'TABLE1', 'TABLE2', 'TABLE3', 'TABLE4',
            'TABLE4_TUNED', 'THRESHOLDS', 'FIGURE2', 'AGREEMENTS', 'IMAGE_TRIPLES', 'TEXT_TRIPLES', 'STRENGTH',
            'svm_margins', 'Ceiling', 'fit_quietly', 'shift_method', 'threshold_method', 'Fold', 'fold_method',
-           'instances', 'check_names', 'Study', 'triples']
+           'instances', 'Study', 'triples']
 
 # %% ../../nbs/experiments/05_studies.ipynb #dd88cb2e
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, Self
@@ -42,6 +42,7 @@ from stablemil.data.benchmarks import (
     load_newsgroups,
     topic_features,
 )
+from ..data.files.request import check_known
 from ..data.shifts import Task, background_shift, cause_mix_shift, toy_instances
 from ..evaluation.metrics import evaluate_fitted
 from .runner import Method, Trial
@@ -258,13 +259,6 @@ GPU_SEEDS = 3  # the fewest that show a spread
 SMALL_BAGS: dict[str, Any] = {"bag_size": (4, 6)}
 
 
-def check_names(kind: str, given: Collection[str], known: Collection[str]) -> None:
-    """Refuse a name that is not known."""
-    for name in given:
-        if name not in known:
-            raise ValueError(f"Unknown {kind} {name!r}. Choose from: {', '.join(known)}.")
-
-
 @dataclass(frozen=True)
 class Study:
     """A set of trials whose results share a file.
@@ -280,7 +274,7 @@ class Study:
     def trials(self, profile: str) -> list[Trial]:
         """Every trial of a profile, a seed at a time. No data is read."""
         counts = {"smoke": 1, "gpu": max(GPU_SEEDS, self.repeats["cpu"]), **self.repeats}
-        check_names("profile", [profile], PROFILES)
+        check_known("profile", profile, PROFILES)
         return [trial for seed in range(counts[profile]) for trial in self.trials_at(seed, profile)]
 
 # %% ../../nbs/experiments/05_studies.ipynb #9d42302f

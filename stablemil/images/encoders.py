@@ -22,7 +22,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from ..core.kernels import resolve_device
+from ..core.kernels import evaluating, resolve_device
 from ..core.validation import warn_user
 from ..data.bags import Array
 from ..data.files.recipes import IMAGE_DEFAULTS
@@ -267,18 +267,17 @@ def _encoding(
     network: Network, pool: Callable[[Any], torch.Tensor], settings: dict[str, Any], like: Any
 ) -> Callable[[Array], Array]:
     """`like` is a tensor of the network's device and type."""
+    module = network if isinstance(network, torch.nn.Module) else torch.nn.Identity()
     mean, std = (torch.tensor(settings[k], device=like.device).view(-1, 1, 1) for k in IMAGENET)
 
     def encode(tiles: Array) -> Array:
-        modes = {part: part.training for part in getattr(network, "modules", list)()}
-        try:
-            getattr(network, "eval", list)()
-            with torch.inference_mode(), torch.autocast(like.device.type, enabled=False):
-                batch = (torch.tensor(tiles, device=like.device) / 255 - mean) / std
-                features = pool(network(batch.to(like.dtype).contiguous()))
-        finally:  # it may be the caller's own, in the middle of its training
-            for part, mode in modes.items():
-                part.training = mode
+        with (
+            evaluating(module),
+            torch.inference_mode(),
+            torch.autocast(like.device.type, enabled=False),
+        ):
+            batch = (torch.tensor(tiles, device=like.device) / 255 - mean) / std
+            features = pool(network(batch.to(like.dtype).contiguous()))
         if len(features) != len(tiles):
             raise ValueError(f"it gives {len(features)} rows for {len(tiles)} tiles")
         return features.float().cpu().numpy()

@@ -23,10 +23,9 @@ from ..core.ranges import OutlierWarning
 from ..core.several_classes import Treatment, best_rows, patient_codes
 from stablemil.core.validation import (
     BagsLike,
+    Count,
     WeakSignalWarning,
     check_bags,
-    check_choice,
-    check_positive,
     instance_limit,
     warn_user,
 )
@@ -72,10 +71,10 @@ class StableModel(BagEstimator):
     """The default method, for any outcome. `StableMIL` describes the parameters."""
 
     causes: Literal["auto", "few", "many"] = "auto"
-    n_starts: int = 24
-    n_landmarks: int = 400
-    max_dimensions: int = 100
-    max_instances: int | None = 40_000
+    n_starts: Count = 24
+    n_landmarks: Count = 400
+    max_dimensions: Count = 100
+    max_instances: Count | None = 40_000
     scale: Scale = "range"
     keep_leaks: bool = False
     device: str = "auto"
@@ -86,9 +85,7 @@ class StableModel(BagEstimator):
     _uses_covariates = True
 
     def _settings(self, bags: Bags) -> Settings:
-        check_choice("causes", self.causes, ("auto", "few", "many"))
         sizes = {n: getattr(self, n) for n in ("n_starts", "n_landmarks", "max_dimensions")}
-        check_positive(whole=True, **sizes)
         limit = instance_limit(self.max_instances, bags)
         if self.max_instances is not None and limit < 1000:
             raise ValueError(f"max_instances must be at least 1000, not {self.max_instances}.")

@@ -26,7 +26,7 @@ from ..baselines.miles import PrototypeClassifier, Prototypes
 from ..core.kernels import Points, local_scales
 from ..core.points import Scale, Space, stored
 from ..core.streaming import gather
-from ..core.validation import BagsLike, CautionWarning, check_positive
+from ..core.validation import BagsLike, CautionWarning, Positive
 from ..data.bags import Array, Bags
 from .effects import has_closed_form, instance_effects, mean_effects
 
@@ -125,8 +125,8 @@ class PaperStableMIL(PrototypeClassifier):
     base: Any = None
     _: KW_ONLY
     threshold: float | Literal["auto"] = "auto"
-    width: float | Literal["auto"] = "auto"
-    C: float = 10.0
+    width: Positive | Literal["auto"] = "auto"
+    C: Positive = 10.0
     scale: Scale = "range"
     pos_label: Any = None
     keep_leaks: bool = False
@@ -136,7 +136,6 @@ class PaperStableMIL(PrototypeClassifier):
     _min_bags_per_class = 2
 
     def _fit(self, bags: Bags, positive: Array) -> None:
-        check_positive(C=self.C, width=1 if self.width == "auto" else self.width)
         tau = self.threshold
         if tau != "auto" and not (isinstance(tau, Real) and 0 <= float(tau) <= 1):
             raise ValueError(f"threshold must be 'auto' or a number from 0 to 1, not {tau!r}.")
@@ -156,8 +155,7 @@ class PaperStableMIL(PrototypeClassifier):
         self._fit_embedding(bags, positive, np.flatnonzero(positive[bags.owners])[pool])
 
     def _fit_embedding(self, bags: Bags, positive: Array, rows: Array) -> None:
-        space = Space.fit(bags, positive, self.scale, self.device)
-        space.keep_in(self)
+        space = Space.fit(self, bags, positive)
         neighbours, sigma = training_scales(space, bags)
         prototypes = space.gather(bags, rows)
         sigma_c = sigma[rows].cpu().numpy()

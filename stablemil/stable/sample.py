@@ -47,8 +47,10 @@ from stablemil.stable.settings import (
     FEWEST,
     N_FOLDS,
     NEIGHBOURHOOD,
+    OTHERS_PER_PICK,
     SAMPLE,
     SHORTLIST,
+    WHOLE_UP_TO,
     Settings,
 )
 
@@ -291,8 +293,8 @@ def oddness(work: WorkingSet, projection: Projection, z: Tensor, rng: RandomStat
 
 # %% ../../nbs/stable/08_sample.ipynb #45377e54
 def _rescan(scorers: Sequence[Scorers], device: str, bags: Bags, fold: Array, best: Array) -> Array:
-    budget = 8 * best.shape[-1] * len(bags)
-    if bags.n_instances <= 2 * budget:  # a sample would save little, and may miss a top
+    budget = OTHERS_PER_PICK * best.shape[-1] * len(bags)
+    if bags.n_instances <= WHOLE_UP_TO * budget:
         budget = bags.n_instances
     typical = random_rows(bags, budget, RandomState(0))
     picks = list(best.transpose(1, 0, 2) + bags.offsets[:-1, None])
@@ -303,6 +305,6 @@ def _rescan(scorers: Sequence[Scorers], device: str, bags: Bags, fold: Array, be
 def rescan(
     scorers: Sequence[Scorers], bags: Bags, picks: Sequence[Array], fold: Array, device: str
 ) -> Array:
-    """(bags, scorers) held-out pooled scores, from the `picks` and eight times as many others."""
+    """(bags, scorers) held-out pooled scores, from the `picks` and a sample of the others."""
     best = np.stack(picks, 1) - bags.offsets[:-1, None, None]
     return np.concatenate(map_bags(partial(_rescan, scorers, device), bags, fold, best))

@@ -6,7 +6,7 @@
 __all__ = ['N_FOLDS', 'MANY_SITES', 'SITE_VARIANCE', 'LOOK_FROM', 'LOOK_SIZE', 'LOOK_LEFT', 'CREDIT', 'COVARIATE_SCALE', 'FLAT',
            'TWO_VALUED', 'SLIP_AMONG', 'LEADING', 'NEIGHBOURHOOD', 'SHARPNESS', 'BAG_PENALTIES', 'INSTANCE_PENALTY',
            'WITNESS_SHARPNESS', 'ROUNDS', 'FAINT', 'WEIGHT_PENALTY', 'TOLL', 'CLEAR', 'SUFFICES', 'FEWEST', 'SAMPLE',
-           'SCOUT_AXES', 'SCOUT_LANDMARKS', 'SHORTLIST', 'Settings']
+           'SCOUT_AXES', 'SCOUT_LANDMARKS', 'SHORTLIST', 'OTHERS_PER_PICK', 'WHOLE_UP_TO', 'Settings']
 
 # %% ../../nbs/stable/05_settings.ipynb #f4d568b9
 from dataclasses import dataclass
@@ -61,3 +61,5 @@ SAMPLE = 8000  # instances that show the features' axes
 SCOUT_AXES = 48  # of the screens, which score every instance and so take most of the time
 SCOUT_LANDMARKS = 128  # likewise
 SHORTLIST = 64  # each screen's instances by which a large bag is weighed, of each 4,096 or fewer
+OTHERS_PER_PICK = 8  # instances at random that stand for the rest of a bag, beside a shortlist
+WHOLE_UP_TO = 2  # times such a sample, a bag is read whole: less saves little, and may miss a top

@@ -404,7 +404,8 @@ def _svm_matrix(pairs: Any, where: Callable[[int], str], request: Request) -> An
         raise FileError(f"{where(rows[bad])} has {quoted(tokens[bad].as_py())}, not index:value.")
     indices = np.asarray(pc.cast(parts.field("index"), pa.float64()))
     first = int(indices.min(initial=1))
-    width = request.n_features or indices.max(initial=0) + 1 - first
+    least = request.trained.n_features if request.trained else 0
+    width = request.n_features or max(least, indices.max(initial=0) + 1 - first)
     limit = min(width, MAX_FEATURES)
     if (indices - first >= limit).any():
         bad = np.argmax(indices - first >= limit)

@@ -44,7 +44,6 @@ from stablemil.data.files.request import (
     FCS_SUFFIXES,
     MAX_FEATURES,
     FileError,
-    NoColumnError,
     Request,
     SkippedWarning,
     as_utf8,
@@ -84,6 +83,7 @@ from stablemil.data.files.tables import (
     read_frame,
     read_parquet,
     read_workbook,
+    recall_columns,
     table_rows,
 )
 from ..slides import SUFFIXES, noting, pool_patients
@@ -119,6 +119,7 @@ def _binary_table(data: bytes, request: Request, for_labels: bool = False) -> Ta
 
 # %% ../../../nbs/data/files/18_reading.ipynb #759b175d
 def _from_table(table: Table, request: Request, names_file: str | None = None) -> tuple[Rows, str]:
+    recall_columns(table, request)
     if table.has_header and (text := text_column(table, request)) is not None:
         return text_rows(table, text, request), f"text ({table.kind})"
     if table.has_header:
@@ -288,7 +289,7 @@ def _covariates(found: Found, request: Request) -> pd.DataFrame | None:
     request.found |= {name for name in request.roles if name in columns}
     if absent := [name for name in asked if name not in columns]:
         others = _named(found, UNUSED)
-        raise NoColumnError(
+        raise FileError(
             f"There is no column for the covariate {some(absent)}."
             + (f" The unused columns are {some(others, 12)}." if others else "")
         )
@@ -364,18 +365,18 @@ def _coarse(y: Any, kind: str | None) -> Array | None:
 def _finished(found: Found, request: Request) -> tuple[Bags, Any, str | None]:
     found.bags.covariates = _covariates(found, request)
     if unknown := [name for name in request.roles if name not in request.found]:
-        raise NoColumnError(f"There is no column {some(unknown)}.")
+        raise FileError(f"There is no column {some(unknown)}.")
     try:
         y, kind = _outcome(found, request)
         request.notes += ["There are no labels."] if y is None else []
     except FileError as error:
-        if not request.drop_incomplete:
+        if not request.trained:
             raise
         y, kind = None, None
         request.skip(f"The labels are left out. {error}")
     bags, per_bag = found.bags, found.per_bag
     lacks = pd.isna(per_bag.get("patient", np.zeros(0)))
-    if request.drop_incomplete and lacks.any() and not lacks.all():
+    if request.trained and lacks.any() and not lacks.all():
         request.skip(f"Each bag with no patient counts as its own: {some(bags.ids[lacks])}.")
         alone = [f"{name} (no patient)" for name in bags.ids]
         per_bag["patient"] = np.where(lacks, alone, per_bag["patient"].astype(str)).astype(object)

@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['LAYOUTS', 'ROLES', 'SHARED_ROLES', 'ROLES_AND_USES', 'OUTCOMES', 'AUTO', 'FCS_SUFFIXES', 'MAX_BYTES', 'MAX_NUMBERS',
-           'MAX_FEATURES', 'MAX_COLUMNS', 'MAX_RATIO', 'ALWAYS_UNPACKED', 'FileError', 'NoColumnError',
-           'SkippedWarning', 'damaged', 'option', 'role_option', 'roles_option', 'quoted', 'some', 'count',
-           'is_clinical', 'Request', 'optional', 'check_limit', 'check_unpacked', 'read_bytes', 'open_zip', 'as_utf8']
+           'MAX_FEATURES', 'MAX_COLUMNS', 'MAX_RATIO', 'ALWAYS_UNPACKED', 'FileError', 'SkippedWarning', 'damaged',
+           'option', 'role_option', 'roles_option', 'quoted', 'some', 'count', 'check_known', 'is_clinical', 'Trained',
+           'Request', 'optional', 'check_limit', 'check_unpacked', 'read_bytes', 'open_zip', 'as_utf8']
 
 # %% ../../../nbs/data/files/01_request.ipynb #a5be1f58
 import bz2
@@ -16,7 +16,7 @@ import lzma
 import math
 import shlex
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -28,10 +28,6 @@ from typing import Any
 # %% ../../../nbs/data/files/01_request.ipynb #7b997bc4
 class FileError(ValueError):
     """A file is damaged, ambiguous or past a size limit, or does not hold bags."""
-
-
-class NoColumnError(FileError):
-    """An option names a column that is not there."""
 
 
 class SkippedWarning(UserWarning):
@@ -87,6 +83,12 @@ def count(number: int, thing: str) -> str:
     """'1 bag' or '2 bags'."""
     return f"{number:,} {thing}{'' if number == 1 else 's'}"
 
+
+def check_known(what: str, name: Any, known: Collection[str]) -> None:
+    """Refuse a name that is none of those `known`."""
+    if name not in list(known):
+        raise ValueError(f"Unknown {what} {name!r}. Choose from {', '.join(known)}.")
+
 # %% ../../../nbs/data/files/01_request.ipynb #3bad36b0
 LAYOUTS = ("header", "label-first", "label-second", "label-last", "c45", "spaced", "unlabelled")
 _OF_BAGS = ("bag", "label", "event", "patient", "site", "split")
@@ -106,6 +108,15 @@ def is_clinical(role: str) -> bool:
 def _listed(given: Any) -> list[Any]:
     is_one = isinstance(given, str) or not isinstance(given, Iterable)
     return [] if given is None else [given] if is_one else list(given)
+
+# %% ../../../nbs/data/files/01_request.ipynb #cff751fa
+@dataclass(frozen=True)
+class Trained:
+    """What a fitted model knows of its training file. A new file may lack any of it."""
+
+    features: tuple[str, ...]
+    n_features: int
+    columns: Mapping[str, str]  # by the option that names each, such as "bag_column"
 
 # %% ../../../nbs/data/files/01_request.ipynb #1a05b827
 @dataclass
@@ -140,8 +151,7 @@ class Request:
     patient_parts: int | None = None
     assume_alike: bool = False
     pool_patients: bool = False
-    drop_incomplete: bool = False  # go on where some bags lack a label or a patient
-    only_named: bool = False  # no column is a feature unless `columns` says so
+    trained: Trained | None = None  # with a model, some bags may lack a label or a patient
     notes: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     sources: dict[str, str] = field(default_factory=dict)  # the column that last got each role
@@ -154,8 +164,8 @@ class Request:
         choices += [("compensation", self.compensation, ("apply", "done", "skip"))]
         choices += [("role", role, ROLES_AND_USES) for role in self.roles.values()]
         for name, value, allowed in choices:
-            if value is not None and value not in allowed:
-                raise ValueError(f"Unknown {name} {value!r}. Choose from {some(allowed, 20)}.")
+            if value is not None:
+                check_known(name, value, allowed)
         kinds = {self.outcome, "grades" if self.levels else None} - {None}
         if len(kinds | ({"survival"} if self.names_survival else set())) > 1:
             raise ValueError(

@@ -504,6 +504,7 @@ def bag_level_roles(table: Table, roles: Roles, request: Request) -> Roles:
     bags = table.codes(next(p for p in roles if roles[p] == "bag"))
     features = [p for p in range(len(table.names)) if roles.get(p, "feature") == "feature"]
     asked = {name for name, role in request.roles.items() if role == "feature"}
+    asked |= set(request.trained.features if request.trained else ())
     names = {p: table.names[p] for p in features if table.names[p] not in asked}
     found = bag_level(table, [p for p in names if not names[p].startswith("feature:")], bags)
     others = (p for p in features if p not in found and not is_words(table, p))
@@ -534,10 +535,19 @@ def _hint_at_label(table: Table, roles: Roles, bags: Array, request: Request) ->
             return
 
 # %% ../../../nbs/data/files/09_roles.ipynb #0e59990e
+def _known_features(table: Table, request: Request) -> Roles:
+    """A model's features, if the table has them all. Their new values then decide nothing."""
+    wanted = set(request.trained.features if request.trained else ())
+    marked = {name.removeprefix("feature:") for name in table.names if name.startswith("feature:")}
+    found = {p: name for p, name in enumerate(table.names) if name in wanted and name not in marked}
+    return dict.fromkeys(found, "feature") if wanted <= {*found.values(), *marked} else {}
+
+
 def header_roles(table: Table, request: Request) -> Roles:
     """The role of every column that is not simply a feature."""
     roles = {p: "feature" for p, name in enumerate(table.names) if name.startswith("feature:")}
-    roles |= given_roles(table, request)
+    known = _known_features(table, request)
+    roles |= known | given_roles(table, request)
     counts = dict.fromkeys(_word_counts(table), "feature")
     if "bag" not in roles.values():
         roles[_bag(table, counts | roles)] = "bag"
@@ -558,9 +568,10 @@ def header_roles(table: Table, request: Request) -> Roles:
     roles |= bag_level_roles(table, roles, request)
     if not (has_outcome(roles) or "unused" in roles.values()) and request.labels is None:
         _hint_at_label(table, roles, bags, request)
-    if request.only_named:
-        return dict.fromkeys(range(len(table.names)), "ignore") | roles
-    return roles
+    others = (p for p in range(len(table.names)) if known and p not in roles)
+    if extra := {p: table.names[p] for p in others if not is_words(table, p)}:
+        request.skip(f"Ignoring columns that the model never saw: {some(extra.values())}.")
+    return roles | dict.fromkeys(extra, "extra")
 
 # %% ../../../nbs/data/files/09_roles.ipynb #f64234a7
 _TOTALS = re.compile(r"(?i)((grand )?totals?|sum|mean|average|summe|gesamt):?")

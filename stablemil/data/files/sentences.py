@@ -21,7 +21,6 @@ from .recipes import LOCAL, last_seen, local_name, remember
 from stablemil.data.files.request import (
     AUTO,
     FileError,
-    NoColumnError,
     Request,
     count,
     option,
@@ -102,7 +101,7 @@ def text_column(table: Table, request: Request) -> int | None:
     if request.text_column is None:
         named = [p for p in named if _is_prose(table, p)]
     if is_asked and not named:
-        raise NoColumnError(
+        raise FileError(
             f"It has no column {quoted(request.text_column or 'text')}. Its columns are "
             f"{some(table.names, 12)}. Name the text, as in {option('text_column', 'NAME')}."
         )

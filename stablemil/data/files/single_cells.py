@@ -67,6 +67,7 @@ from stablemil.data.files.tables import (
     note_roles,
     rank,
     read_frame,
+    recall_columns,
     sources_of,
 )
 from .writing import FilePath, atomic_hdf5
@@ -129,7 +130,8 @@ def _places(matrix: Any, names: list[str], request: Request) -> tuple[list[int],
         own = matrix[:, [position]]
         return np.ravel(own.toarray() if sparse.issparse(own) else own).astype(float)
 
-    free = {p: name for p, name in enumerate(names) if name not in request.roles}
+    taken = {*request.roles, *(request.trained.features if request.trained else ())}
+    free = {p: name for p, name in enumerate(names) if name not in taken}
     roles = place_columns(free, column)
     if places := [names[position] for position in roles]:
         request.notes.append(
@@ -236,7 +238,7 @@ def _label(table: Table, roles: Roles, bags: Array, request: Request) -> Roles:
     ranks = candidates(table, roles, "label")
     named = [p for p in few if p in ranks or _CONDITION.fullmatch(key(table.names[p]))]
     named = [p for p in named if steady[p] > 0.5]  # a stray cell is then reported, not passed over
-    if len(named) > 1 and not request.drop_incomplete:
+    if len(named) > 1 and not request.trained:
         raise ask(table, named, "label")
     if len(named) == 1:
         return {named[0]: "label"}
@@ -339,7 +341,7 @@ def read_anndata(source: Any, request: Request) -> Rows:
         obs.isetitem(position, _with_gaps(column))
     layer = _layer(data, request.layer or "X")
     matrix, names, coordinates = _matrix(data, layer, request)
-    table = read_frame(obs)
+    recall_columns(table := read_frame(obs), request)
     roles = _bag_and_given(table, request, [*names, *request.found])
     if len(kept := _cells_with_sample(table, roles, request)) < len(obs):
         obs, matrix = obs.iloc[kept].reset_index(drop=True), matrix[kept]
@@ -348,8 +350,6 @@ def read_anndata(source: Any, request: Request) -> Rows:
     note_roles(table, roles, request, of=" of obs")
 
     sources = sources_of(roles)
-    if ("x" in sources) != ("y" in sources):
-        raise FileError("Coordinates need two columns, one with the role x and one with y.")
     details = {role: _values(table, p, role) for role, p in sources.items()}
     details.setdefault("instance", _cell_ids(data)[kept])
     if "x" not in details and np.shape(data.obsm.get("spatial"))[1:] == (2,):

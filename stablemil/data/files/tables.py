@@ -4,8 +4,9 @@
 
 # %% auto #0
 __all__ = ['NAMES', 'HEAD', 'Record', 'DOCUMENTS', 'Roles', 'SEPARATORS', 'MAX_CELLS', 'key', 'words_of', 'rank', 'numbers_in',
-           'find_header', 'names_text', 'Table', 'has_outcome', 'sources_of', 'given_roles', 'note_roles',
-           'unused_columns', 'table_rows', 'read_delimited', 'read_frame', 'read_parquet', 'read_workbook']
+           'find_header', 'names_text', 'Table', 'has_outcome', 'sources_of', 'given_roles', 'recall_columns',
+           'note_roles', 'unused_columns', 'table_rows', 'read_delimited', 'read_frame', 'read_parquet',
+           'read_workbook']
 
 # %% ../../../nbs/data/files/06_tables.ipynb #06173555
 import csv
@@ -34,7 +35,6 @@ from stablemil.data.files.request import (
     ROLES,
     SHARED_ROLES,
     FileError,
-    NoColumnError,
     Request,
     check_limit,
     check_unpacked,
@@ -217,7 +217,8 @@ def names_text(name: str, request: Request) -> bool:
     """Whether a column of this name is meant to hold text."""
     if request.text_column is not None:
         return key(name) == key(request.text_column)
-    return bool(_TEXT.fullmatch(key(name)))
+    recalled = request.trained and request.trained.columns.get("text_column")
+    return bool(_TEXT.fullmatch(key(name)) or (recalled and key(name) == key(recalled)))
 
 # %% ../../../nbs/data/files/06_tables.ipynb #28f51b7e
 @dataclass
@@ -277,6 +278,8 @@ def has_outcome(roles: Roles) -> bool:
 
 def sources_of(roles: Roles) -> dict[str, int]:
     """The column behind each detail of the bags or their instances."""
+    if ("x" in roles.values()) != ("y" in roles.values()):
+        raise FileError("Coordinates need two columns, one with the role x and one with y.")
     return {role: p for p, role in roles.items() if role in ROLES or is_clinical(role)}
 
 
@@ -297,12 +300,21 @@ def given_roles(table: Table, request: Request, strict: bool = True) -> Roles:
             if not table.has_header:
                 known = f"It has no header, so give a number from 1 to {len(table.names)}."
             what = "for the covariate " if role in ("covariate", "category") else ""
-            raise NoColumnError(f"It has no column {what}{quoted(name)}. {known}")
+            raise FileError(f"It has no column {what}{quoted(name)}. {known}")
     for role in set(roles.values()) - {"feature", "ignore"}:
         twins = [table.names[p] for p in roles if roles[p] == role]
         if len(twins) > 1:
             raise FileError(f"Only one column can be the {role}, not {some(twins)}.")
     return roles
+
+
+def recall_columns(table: Table, request: Request) -> None:
+    """Take up the columns that a model's training file named, unless an option says otherwise."""
+    free = set(map(key, table.names)) - set(map(key, request.roles))
+    for name, column in request.trained.columns.items() if request.trained else ():
+        is_given = getattr(request, name) or name.removesuffix("_column") in request.roles.values()
+        if key(column) in free and not is_given:
+            setattr(request, name, column)
 
 # %% ../../../nbs/data/files/06_tables.ipynb #18137944
 def _marks(table: Table, positions: list[int], request: Request) -> dict[int, str]:
@@ -445,7 +457,7 @@ def _written(table: Table, position: int, row: int) -> str | None:
 # %% ../../../nbs/data/files/06_tables.ipynb #e4b27d9e
 def _set_aside(table: Table, roles: Roles, request: Request) -> pd.DataFrame | None:
     """The numbers in columns with other roles, for a model that has them as features."""
-    others = [p for p, role in roles.items() if role not in ("feature", "ignore", "bag")]
+    others = [p for p, role in roles.items() if role not in ("feature", "ignore", "extra", "bag")]
     mark = request.decimal or ("," if _COMMA in request.notes else ".")
     numbers = _numbers(table, others if table.has_header else [], Request(decimal=mark))
     dense = {table.names[p]: v for p, v in numbers.items() if isinstance(v, np.ndarray)}
@@ -463,8 +475,6 @@ def table_rows(table: Table, roles: Roles, request: Request) -> Rows:
     """The instances of a table whose columns have these roles."""
     note_roles(table, roles, request)
     sources = sources_of(roles)
-    if ("x" in sources) != ("y" in sources):
-        raise FileError("Coordinates need two columns, one with the role x and one with y.")
     wanted = [p for p in range(len(table.names)) if roles.get(p, "x") in ("feature", "x", "y")]
     table.categories = {p: c for p, c in table.categories.items() if roles.get(p) not in ("x", "y")}
     numbers = _numbers(table, [p for p in wanted if p not in table.categories], request)
