@@ -69,7 +69,8 @@ def _as_before(source: Any, options: dict[str, Any], first: Any, core: Any) -> R
     columns = {name: column for name, column in recalled.items() if name.endswith("_column")}
     if options.get("labels") is not None:
         columns.pop("label_column", None)
-    trained = Trained(tuple(features), getattr(first, "n_features_in_", 0), columns)
+    first_index = recipe.get(READ_WITH, {}).get("first_index")
+    trained = Trained(tuple(features), getattr(first, "n_features_in_", 0), columns, first_index)
     reading = read_file(
         source, **_merged(raw, _clinical_options(core, options), options), trained=trained
     )

@@ -299,6 +299,15 @@ def test_evaluate_judges_instance_scores_where_the_causes_are_marked():
     assert "instance AUC" in done.stderr
 
 
+def test_sites_that_cannot_be_left_out_do_not_cost_the_folds():
+    frame = cells()
+    frame.loc[frame.site == "south", "site"] = None
+    frame.to_csv("one.csv", index=False)
+    done = run("evaluate one.csv -m MeanLogistic")
+    assert "No site is left out" in done.stderr and "5-fold" in done.stdout
+    run("evaluate one.csv -m MeanLogistic --by sites", status=1)
+
+
 def test_one_failing_method_does_not_cost_the_others():
     cells((1, 2)).to_csv("coded.csv", index=False)
     done = run("evaluate coded.csv -m MiSVM -m MiFV --set MiSVM.C=-1 --by sites", status=1)

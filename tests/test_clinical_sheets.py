@@ -265,6 +265,56 @@ def test_numbers_are_read_as_people_write_them():
         read({"target": ["<0.1", *TIME[1:]]})
 
 
+@pytest.mark.parametrize(
+    "rising",
+    [
+        ["CIN-1", "CIN-2", "CIN-3"],
+        ["Grade-1", "Grade-2", "Grade-10"],
+        ["normal", "CIN1", "CIN3"],
+        ["none", "mild", "severe"],
+        ["-2", "-1", "+1"],
+        ["score -2", "score -1", "score 1"],
+    ],
+)
+def test_grades_rise_as_their_names_say(rising):
+    y = read({"label": np.array(rising)[AGE % 3]}, outcome="grades").y
+    assert y.codes.tolist() == (AGE % 3).tolist()
+
+
+@pytest.mark.parametrize("words", [["low", "normal", "high"], ["G1", "G2", "mild"]])
+def test_grades_of_no_plain_order_are_asked_about(words):
+    with pytest.raises(FileError, match="is not plain"):
+        read({"label": np.array(words)[AGE % 3]}, outcome="grades")
+
+
+@pytest.mark.parametrize("in_sheet", [False, True])
+@pytest.mark.parametrize(
+    ("options", "found"),
+    [
+        ({"label_column": "days", "columns": {"dead": "ignore"}}, lambda reading: reading.y),
+        ({"label_column": "days", "outcome": "numbers"}, lambda reading: reading.y),
+        (GIVEN, lambda reading: reading.y["time"]),
+        ({"covariates": "days", "label_column": "dead"}, lambda r: r.bags.covariates["days"]),
+    ],
+)
+def test_a_point_beside_decimal_commas_is_no_decimal_point(in_sheet, options, found):
+    days = 900 + 37 * np.arange(N)
+    columns = {"days": [f"{n:,}".replace(",", ".") for n in days], "dead": coded(0, 1)}
+    source, own = sheet(columns) if in_sheet else long_table(columns, sep=";", decimal=",")
+    pd.DataFrame({"slide_id": IDS} | columns).to_csv("sheet.csv", sep=";", index=False)
+    with pytest.raises(FileError, match=r"'1\.011' in column 'days' may have a decimal mark"):
+        read_file(source, **own, **options)
+    assert found(read_file(source, **own, **options, decimal=",")).tolist() == days.tolist()
+
+
+@FORMS
+@pytest.mark.parametrize("gap", ["NA", "[Not Available]", "unknown"])
+def test_a_placeholder_is_no_patient(form, gap):
+    patients = [gap, gap, *(f"P{n}" for n in range(2, N))]
+    with pytest.raises(FileError, match="has no patient, like 1 other bag"):
+        read({"label": coded(0, 1), "patient": patients}, form)
+
+
 def test_a_doubtful_kind_is_asked_about_before_fitting():
     path, _ = long_table({"label": AGE})
     assert "--outcome numbers" in run("fit", path, "-o", "model", status=1)

@@ -165,6 +165,14 @@ def test_patients_are_known_by_their_own_ids_when_copies_join_them():
             validate(model, new, new_y, groups=groups)
 
 
+def test_bags_that_are_equal_by_chance_do_not_stop_it():
+    x = np.random.default_rng(0).integers(2, size=(200, 2, 2))
+    y = x[..., 0].max(axis=1)
+    model = MeanLogistic(keep_leaks=True).fit(x[:100], y[:100])
+    checked = validate(model, x[100:], y[100:])
+    assert len(checked.predictions) == 100 and "equal by chance" in checked.independence
+
+
 def test_what_could_not_be_checked_is_said():
     bags, y = cohort(n=30)
     checked = validate(fitted(), list(bags), y)

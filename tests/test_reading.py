@@ -1,11 +1,24 @@
 """The library reads new data for a model as the commands do."""
 
+import os
+from threading import Thread
+
 import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from stablemil import Bags, FileError, SkippedWarning, pool_patients, read, read_bags, read_for
+from stablemil import (
+    Bags,
+    FileError,
+    SkippedWarning,
+    load,
+    pool_patients,
+    read,
+    read_bags,
+    read_for,
+    write_bags,
+)
 from stablemil.baselines import MeanLogistic
 from stablemil.data import SlideBags
 from stablemil.evaluation.metrics import trained_on
@@ -76,6 +89,34 @@ def test_a_sparse_file_gets_the_width_of_the_model(tmp_path):
     model = MeanLogistic().fit(Bags.from_sizes(X, [SIZE] * N), np.arange(N) % 2)
     (path := tmp_path / "new.svm").write_text("0:1:1 1:0.5\n1:2:0 1:2\n")
     assert read_for(model, path)[0].matrix.tolist() == [[0.5, 0], [2, 0]]
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_sparse_file_is_numbered_as_the_training_file_was(first, tmp_path):
+    path = tmp_path / "bags.svm"
+    path.write_text("".join(f"{n}:{n}:{n % 2} {first}:{n} {first + 2}:1.5\n" for n in range(N)))
+    bags, y = read_bags(path)
+    write_bags(tmp_path / "copy.csv", bags, y)
+    MeanLogistic().fit(bags, y).save(tmp_path / "model")
+    path.write_text(f"0:1:1 {first + 1}:7\n")
+    model = load(tmp_path / "model")
+    assert read_for(model, path)[0].matrix.tolist() == [[0, 7, 0]]
+    if first:
+        path.write_text("0:1:1 0:7\n")
+        with pytest.raises(FileError, match=r"line 1\) has the index 0"):
+            read_for(model, path)
+
+
+def test_a_new_column_that_the_model_does_not_need_may_have_gaps(model):
+    assert_array_equal(read(TABLE.assign(c=TABLE.a.where(BAGS > 0)), model).bags.matrix, X)
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="This system has no named pipes.")
+def test_a_pipe_is_read_once_though_it_needs_the_model(model, tmp_path):
+    os.mkfifo(pipe := tmp_path / "new.csv")
+    new = TABLE.assign(b=BAGS / 7, label=TABLE.label.where(BAGS > 0))
+    Thread(target=pipe.write_text, args=[new.to_csv(index=False)], daemon=True).start()
+    assert_allclose(read(pipe, model).bags.matrix, new[["a", "b"]])
 
 
 def test_a_model_of_pooled_patients_gets_pooled_patients():

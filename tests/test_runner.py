@@ -171,6 +171,13 @@ def test_every_method_of_every_study_names_its_code():
     assert all(m.uses for study in STUDIES.values() for t in study.trials("cpu") for m in t.methods)
 
 
+def test_a_task_that_is_skipped_for_one_source_runs_for_another(path):
+    both = [replace(t, settings={"source": source}) for t in trials() for source in "ab"]
+    assert run(both, path) == Outcome(ran=12)
+    assert run(both, path, skip=["range of a"], rerun=True) == Outcome(ran=6)
+    assert read_results(path).source.tolist() == ["a"] * 6 + ["b"] * 6
+
+
 def test_runs_of_changed_code_are_set_aside_whole_and_done_again(path, edit):
     methods = [replace(m, uses=[kind]) for m, kind in zip(METHODS, (MILES, MiGraph), strict=True)]
     run(trials(), path, methods=["sum"])  # as stored by a release that had no fingerprints

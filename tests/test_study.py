@@ -392,6 +392,14 @@ def test_training_bags_are_not_scored_unasked(steps):
     assert evaluate_fitted(model, x, Y, keep_seen=True)["accuracy"] == model.score(x, Y)
 
 
+def test_new_bags_of_training_patients_are_not_scored_unasked():
+    patients, new = [f"P{n}" for n in range(len(Y) + 10)], witnesses(seed=1) / 4
+    model = MeanLogistic().fit(Bags(witnesses(), patients=patients[:-10]), Y)
+    with pytest.warns(UserWarning, match="30 of these 40 bags or their patients"):
+        mixed = evaluate_fitted(model, Bags(new, patients=patients[10:]), Y)
+    assert mixed == pytest.approx(evaluate_fitted(model, new[-10:], Y[-10:]), nan_ok=True)
+
+
 @pytest.mark.parametrize("is_pooled", [False, True])
 def test_slides_stay_on_disk_without_their_leak(tmp_path, is_pooled):
     x = witnesses()

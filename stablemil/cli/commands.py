@@ -526,40 +526,39 @@ class Protocol(StrEnum):
     sites = "sites"
 
 
-def _why_not_by_site(study: Any) -> str | None:
-    sites = study.layout.sites
-    if sites is None:
-        return "the file names no sites (--column NAME=site gives a column that role)"
-    if len(set(sites.tolist())) < 2:
-        return "all bags are from one site"
-    needed = {label: f"{label!r} bags" for label in study.classes}
-    for case, name in ({True: "events"} if study.kind == "survival" else needed).items():
-        if len(homes := set(sites[study.cases == case].tolist())) == 1:
-            return f"all {name} are from the site {homes.pop()!r}"
-    return None
+def _plans(asked: Protocol, study: Any, folds: int, repeats: int, seed: int) -> dict[str, Any]:
+    """The plan of each protocol that is to run."""
+    from stablemil.evaluation.protocols import make_plan, too_few
 
-
-def _protocols(asked: Protocol, study: Any, folds: int) -> dict[str, str]:
-    """The protocols to run, each with its heading."""
-    from stablemil.evaluation.protocols import too_few
-
-    bags, problem = study.layout, _why_not_by_site(study)
-    if asked == Protocol.sites and problem:
-        raise ValueError(f"No site can be left out: {problem}.")
-    if asked == Protocol.auto and bags.sites is not None and problem:
-        say(f"Warning: No site is left out: {problem}.")
-    chosen = {}
-    is_shared = bags.patients is not None and len(set(bags.patients.tolist())) < len(bags)
-    grouped = ", grouped by patient" * is_shared
+    plans, has_sites = {}, study.layout.sites is not None
     if asked != Protocol.sites:
         if lack := too_few(study, folds):
             raise ValueError(f"{lack} Add bags, or lower --folds.")
-        chosen["folds"] = f"{folds}-fold cross-validation{grouped}"
-    if asked != Protocol.folds and not problem:
+        plans["folds"] = make_plan(study, "folds", folds, repeats, seed)
+    elif not has_sites:
+        raise ValueError("The file names no sites. --column NAME=site gives a column that role.")
+    if asked != Protocol.folds and has_sites:
+        try:
+            plans["sites"] = make_plan(study, "sites", folds, repeats, seed)
+        except ValueError as error:
+            if asked == Protocol.sites:
+                raise
+            say(f"Warning: No site is left out. {error}")
+    return plans
+
+
+def _heading(plan: Any) -> str:
+    bags, folds, repeats = plan.study.layout, len(plan.repeats[0]), len(plan.repeats)
+    heading = f"{folds}-fold cross-validation"
+    if plan.by == "sites":
         n = len(set(bags.sites.tolist()))
-        left = f"out {n} sites in {folds} folds" if n > folds else "one site out"
-        chosen["sites"] = f"Leaving {left}{grouped}"
-    return chosen
+        heading = f"Leaving out {n} sites in {folds} folds" if n > folds else "Leaving one site out"
+    is_shared = bags.patients is not None and len(set(bags.patients.tolist())) < len(bags)
+    return (
+        heading
+        + ", grouped by patient" * is_shared
+        + f", means of {repeats} repeats" * (repeats > 1)
+    )
 
 # %% ../../nbs/cli/02_commands.ipynb #9de1d22e
 ALONE = "covariates alone"
@@ -703,7 +702,7 @@ def evaluate(
     names = [name for given in methods or () for name in given.split(",")]
     make_models(names or list(_USUAL), settings, seed, device)  # so that a typing error stops early
     from stablemil.evaluation.out_of_fold import check_sensitivity, explain_folds
-    from stablemil.evaluation.protocols import check_study, make_plan
+    from stablemil.evaluation.protocols import check_study
 
     reading = read_labelled(file, flags)
     names = names or [name for name in _USUAL if name in methods_for(reading.outcome)]
@@ -714,8 +713,8 @@ def evaluate(
     with blaming(settings):
         study = check_study(models, reading.bags, reading.y, instance_labels=marks)
     check_sensitivity(models[leader], study, sensitivity)
-    headings = _protocols(by, study, folds)
-    finished: dict[str, dict[str, Any]] = {protocol: {} for protocol in headings}
+    plans = _plans(by, study, folds, repeats, seed)
+    finished: dict[str, dict[str, Any]] = {protocol: {} for protocol in plans}
 
     def explain_first(held: Any) -> None:
         found = explain_folds(held, sensitivity)
@@ -730,15 +729,13 @@ def evaluate(
     with _sharing(jobs, scheduler), ExitStack() as at_the_end:
         if output:
             at_the_end.callback(_write_runs, finished, output)
-        for protocol, done in finished.items():
-            plan = make_plan(study, protocol, folds, repeats, seed)
+        for plan, done in zip(plans.values(), finished.values(), strict=True):
             try:
                 n_failed += _compare(models, plan, settings, done, evidence)
             finally:
                 if done:
-                    heading = headings[protocol] + f", means of {repeats} repeats" * (repeats > 1)
                     table = _summary(done, study.layout.sites is not None)
-                    show(f"{heading}\n{table}\n", output, predictions)
+                    show(f"{_heading(plan)}\n{table}\n", output, predictions)
             evidence = None
     if n_failed:
         raise Exit(1)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Array', 'READ_WITH', 'as_numbers', 'as_stored', 'as_list', 'align_columns', 'describe', 'check_shapes', 'stack',
            'one_per_bag', 'check_order', 'as_covariates', 'as_outcome', 'take_bags', 'one_per_instance', 'Details',
-           'stretches', 'Bags', 'is_plain_text', 'sentences_of']
+           'stretches', 'first_non_finite', 'Bags', 'is_plain_text', 'sentences_of']
 
 # %% ../../nbs/data/00_bags.ipynb #2ee7f417
 from collections.abc import Iterable, Iterator
@@ -270,7 +270,7 @@ def stretches(offsets: Array, chosen: Array) -> Array:
     return np.repeat(shifts, sizes) + np.arange(sizes.sum())
 
 # %% ../../nbs/data/00_bags.ipynb #4fed48f6
-def _first_non_finite(instances: Any) -> tuple[int, int, str] | None:
+def first_non_finite(instances: Any) -> tuple[int, int, str] | None:
     """The row, the column and the kind of the first value that is not finite."""
     values = instances.data if sparse.issparse(instances) else instances
     if np.isfinite([values.min(initial=0), values.max(initial=0)]).all():
@@ -492,7 +492,7 @@ class Bags:
 
     def check_finite(self) -> None:
         """Raise a `ValueError` that locates the first NaN or infinity in memory, if any."""
-        if not self.in_memory or (found := _first_non_finite(self.instances)) is None:
+        if not self.in_memory or (found := first_non_finite(self.instances)) is None:
             return
         row, column, value = found
         bag = self.owners[row]

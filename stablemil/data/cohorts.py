@@ -30,7 +30,7 @@ from .bags import Array, Bags
 from .benchmarks import load_colon_cancer, load_colon_tissue
 from .files.exporting import write_bags
 from .files.reading import read_bags
-from .files.request import check_known
+from .files.request import check_known, optional
 from stablemil.data.folder import (
     MissingDataError,
     cached,
@@ -52,15 +52,6 @@ ADDRESSES = {
 }
 Labelled = tuple[Bags, Any]
 
-
-@contextmanager
-def _from_the_extra() -> Iterator[None]:
-    try:
-        yield
-    except ImportError as error:
-        advice = 'To build this cohort, run: pip install "stablemil[cohorts]"'
-        raise ImportError(f"{error}. {advice}", name=error.name) from error
-
 # %% ../../nbs/data/13_cohorts.ipynb #c34354d6
 def _kept(name: str, recipe: object, build: Callable[[], Labelled]) -> Labelled:
     return cached(name, recipe, build, read_bags, lambda path, made: write_bags(path, *made))
@@ -78,8 +69,7 @@ UNCLEAR = tuple("F/fQ")
 
 def _beats(record: Path) -> tuple[Array, Array, Array]:
     """Each beat's shape in millivolts, its time in seconds, and its symbol."""
-    with _from_the_extra():
-        import wfdb
+    wfdb = optional("wfdb", "cohorts")
     signal = wfdb.rdrecord(str(record), channel_names=["MLII"]).p_signal[:, 0]
     signal = sosfiltfilt(butter(3, BAND, "bandpass", fs=RATE, output="sos"), signal)
     marks = wfdb.rdann(str(record), "atr")
@@ -226,8 +216,7 @@ def _tiles(images: Array) -> Array:
 def _embed(tiles: Array) -> Array:
     import torch
 
-    with _from_the_extra():
-        import timm
+    timm = optional("timm", "cohorts")
     try:
         network = timm.create_model(ENCODER, pretrained=True, num_classes=0).eval()
     except (OSError, RuntimeError) as error:

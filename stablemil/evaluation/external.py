@@ -26,7 +26,7 @@ from sklearn.utils import check_random_state
 from ..core.estimator import BagEstimator
 from ..core.outcomes import check_outcome, sides
 from ..core.pipelines import WRAPPERS, as_it_sees, causal_labels, entrance, layers, outline
-from ..core.ranges import fingerprints, name_marks, seen_before
+from ..core.ranges import fingerprints, knows_its_bags, name_marks, seen_before
 from ..core.study import resolve_patients, resolve_sites, training_bags
 from stablemil.core.validation import (
     BagsLike,
@@ -104,6 +104,11 @@ def _independence(core: Any, bags: Bags, other_patients: bool) -> tuple[str, lis
         patients = "The model does not list its training patients, so those could not be checked."
     else:
         patients = "None of their patients' ids was among those of training."
+    if not knows_its_bags(core):
+        return (
+            f"Such plain bags can be equal by chance, so none was ruled out. {patients}",
+            cautions,
+        )
     return f"None of these bags was used in training. {patients}", cautions
 
 # %% ../../nbs/evaluation/27_external.ipynb #35c74460
@@ -452,7 +457,7 @@ def fit_for_sensitivity(
     given, listed = outline(bags, strict=False)
     if hasattr(core := _core(method), "classes_"):
         seen = check_bags(as_it_sees(method, listed)[1], core)
-        if seen_before(core, seen)[0].sum() < len(getattr(core, "fingerprints_", ())):
+        if not np.isin(getattr(core, "fingerprints_", []), fingerprints(seen)).all():
             raise ValueError(
                 f"This {type(core).__name__} was fitted to other bags, and would be fitted anew to "
                 f"these {len(given):,}. To keep it and set its threshold, use recalibrate(model, "

@@ -36,6 +36,7 @@ from .runner import Outcome as Outcome
 from .runner import Trial as Trial
 from .runner import read_results as read_results
 from .runner import run_trials as run_trials
+from .runner import task_name
 from .studies import PROFILES, Study
 from .studies import Ceiling as Ceiling
 from ..stable.default import StableMIL
@@ -149,14 +150,14 @@ STUDIES: dict[str, Study] = {
 
 # %% ../../nbs/experiments/index.ipynb #6ac15d13
 def _run_study(path: Path, trials: list[Trial], **options: Any) -> Outcome | None:
-    absent = {}
-    for trial in {(t.task, t.settings.get("source")): t for t in trials}.values():
+    tasks, absent = {task_name(trial.task, trial.settings): trial for trial in trials}, {}
+    for task, trial in tasks.items():
         try:
             trial.build()
         except (MissingDataError, ImportError) as error:
-            absent[trial.task] = error
-    if all(trial.task in absent for trial in trials):
-        print(f"Skipping {path.stem}: {absent[trials[0].task]}", file=sys.stderr)
+            absent[task] = error
+    if len(absent) == len(tasks):
+        print(f"Skipping {path.stem}: {next(iter(absent.values()))}", file=sys.stderr)
         return None
     for task, why in absent.items():
         print(f"Skipping {task} in {path.stem}: {why}", file=sys.stderr)

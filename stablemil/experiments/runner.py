@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['COLUMNS', 'Row', 'Job', 'as_json', 'run_key', 'read_rows', 'append_row', 'read_results', 'Method', 'Trial', 'Outcome',
-           'fingerprint', 'hardware', 'code_commit', 'one_thread', 'run_trials']
+           'fingerprint', 'hardware', 'code_commit', 'one_thread', 'task_name', 'run_trials']
 
 # %% ../../nbs/experiments/01_runner.ipynb #23d4ec24
 import ast
@@ -284,6 +284,11 @@ def _results(jobs: list[Job], n_jobs: int) -> Iterator[Row | str]:
     _last_built.clear()
 
 # %% ../../nbs/experiments/01_runner.ipynb #63707293
+def task_name(task: str, settings: Mapping[str, Any]) -> str:
+    """A task, as in "background of mnist" if several sources of data have it."""
+    return f"{task} of {settings['source']}" if "source" in settings else task
+
+
 def _keep_current(path: Path, jobs: Iterable[Job], skip: Collection[str], rerun: bool) -> None:
     """Take out the rows of the jobs' methods that are outdated or, with `rerun`, all of them."""
     current = {(row["method"], row["code"]) for _, _, row, _ in jobs}
@@ -291,7 +296,8 @@ def _keep_current(path: Path, jobs: Iterable[Job], skip: Collection[str], rerun:
 
     def stays(row: Row) -> bool:
         is_current = not rerun and (row["method"], row["code"]) in current
-        return is_current or row["method"] not in names or row["task"] in skip
+        is_skipped = task_name(row["task"], json.loads(row["settings"])) in skip
+        return is_current or is_skipped or row["method"] not in names
 
     with FileLock(path.with_suffix(".lock")):
         rows = read_rows(path)
@@ -320,13 +326,15 @@ def run_trials(
     - `path`: the study's file. Its stem is the study's name.
     - `profile`: stored in each row.
     - `methods`: the names of the methods to run; by default all.
-    - `skip`: the names of tasks to leave alone. Their stored rows are always kept.
+    - `skip`: the tasks to leave alone, by `task_name`. Their stored rows are always kept.
     - `rerun`: first delete those methods' rows. To resume a killed rerun, leave it out.
     - `n_jobs`: the number of worker processes, or -1 for one per core. Inside joblib's
       `parallel_config("dask")`, any value but 1 uses the cluster.
     - `progress`: whether to show a bar, with the time that is left, on standard error.
     """
-    jobs = _jobs((trial for trial in trials if trial.task not in skip), methods)
+    jobs = _jobs(
+        (trial for trial in trials if task_name(trial.task, trial.settings) not in skip), methods
+    )
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     _keep_current(path, jobs.values(), skip, rerun)

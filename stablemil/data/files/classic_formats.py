@@ -35,7 +35,7 @@ import pyarrow.compute as pc
 from scipy import sparse
 from scipy.io.matlab import MatlabFunction, MatlabOpaque, loadmat, varmats_from_mat
 
-from ..bags import Array
+from ..bags import READ_WITH, Array
 from stablemil.data.files.request import (
     ALWAYS_UNPACKED,
     MAX_COLUMNS,
@@ -43,6 +43,7 @@ from stablemil.data.files.request import (
     MAX_NUMBERS,
     FileError,
     Request,
+    Trained,
     check_limit,
     check_unpacked,
     count,
@@ -395,7 +396,8 @@ def _svm_lines(text: bytes) -> tuple[list[int], list[list[str]], Any]:
     return numbers, heads, pc.utf8_split_whitespace(pa.array(rests, pa.large_string()))
 
 # %% ../../../nbs/data/files/07_classic_formats.ipynb #44c0573a
-def _svm_matrix(pairs: Any, where: Callable[[int], str], request: Request) -> Any:
+def _svm_matrix(pairs: Any, where: Callable[[int], str], request: Request) -> tuple[Any, int]:
+    """The features, and the index of the first."""
     rows = np.asarray(pc.list_parent_indices(pairs))
     tokens = pc.list_flatten(pairs)
     parts = pc.extract_regex(tokens, r"^(?P<index>[0-9]+):(?P<value>[^:]+)$")
@@ -403,9 +405,14 @@ def _svm_matrix(pairs: Any, where: Callable[[int], str], request: Request) -> An
         bad = np.argmax(np.asarray(pc.is_null(parts)))
         raise FileError(f"{where(rows[bad])} has {quoted(tokens[bad].as_py())}, not index:value.")
     indices = np.asarray(pc.cast(parts.field("index"), pa.float64()))
-    first = int(indices.min(initial=1))
-    least = request.trained.n_features if request.trained else 0
-    width = request.n_features or max(least, indices.max(initial=0) + 1 - first)
+    trained = request.trained or Trained((), 0, {})
+    first = int(indices.min(initial=1)) if trained.first_index is None else trained.first_index
+    if (indices < first).any():
+        raise FileError(
+            f"{where(rows[indices.argmin()])} has the index 0, which the model's training file "
+            "lacked. Number the features from 1, as they were there."
+        )
+    width = request.n_features or max(trained.n_features, indices.max(initial=0) + 1 - first)
     limit = min(width, MAX_FEATURES)
     if (indices - first >= limit).any():
         bad = np.argmax(indices - first >= limit)
@@ -424,7 +431,8 @@ def _svm_matrix(pairs: Any, where: Callable[[int], str], request: Request) -> An
         f"{count(int(width), 'feature')}, with indices from {first}. "
         + ("" if request.n_features else f"For more, pass {option('n_features', int(width) + 1)}.")
     )
-    return compact(sparse.csr_array((values, (rows, columns)), shape=(len(pairs), int(width))))
+    shape = len(pairs), int(width)
+    return compact(sparse.csr_array((values, (rows, columns)), shape=shape)), first
 
 # %% ../../../nbs/data/files/07_classic_formats.ipynb #41cdd755
 def read_svmlight(text: bytes, request: Request) -> Rows:
@@ -435,7 +443,8 @@ def read_svmlight(text: bytes, request: Request) -> Rows:
     instances, bags, labels = (as_names(pa.array(ids)) for ids in zip(*heads, strict=True))
     details = {"instance": instances, "bag": bags, "label": as_labels(labels)}
     rows = Rows(None, details, lambda row: f"line {numbers[row]}")
-    rows.features = _svm_matrix(pairs, rows.where, request)
+    rows.features, first = _svm_matrix(pairs, rows.where, request)
+    rows.recipe = {READ_WITH: {"first_index": first}}
     return rows
 
 # %% ../../../nbs/data/files/07_classic_formats.ipynb #1d0ed82b

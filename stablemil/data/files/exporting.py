@@ -21,7 +21,7 @@ import pandas as pd
 import pyarrow as pa
 from scipy import sparse
 
-from ..bags import Array, Bags, as_outcome, is_plain_text
+from ..bags import READ_WITH, Array, Bags, as_outcome, is_plain_text
 from .request import FileError, SkippedWarning, damaged, quoted
 from .roles import suggests_role
 from .rows import Found, check_positions, narrowed, objects
@@ -271,6 +271,8 @@ def write_bags(path: FilePath, bags: Any, y: Any = None) -> None:
     else:
         raise ValueError(f"Cannot write {path}: end it in .npz, .parquet, .csv, .tsv or .csv.gz.")
     lost = [what for what in ("recipe", "annotations") if getattr(bags, what) is not None]
+    if "first_index" in (bags.recipe or {}).get(READ_WITH, {}):  # which a table does not need
+        lost.remove("recipe")
     lost += ["order of grades"] if isinstance(y, pd.Categorical) else []
     if lost and not name.endswith(".npz"):
         note = f"{path} lacks the bags' {' and '.join(lost)}, which only an .npz file keeps."

@@ -49,7 +49,8 @@ def _parsed(values: Array, name: str, request: Request) -> Array:
         return np.where(pd.isna(values), np.nan, values).astype(float)
     cells = pa.array([None if pd.isna(value) else str(value) for value in values], pa.string())
     mark = request.decimal or decimal_mark(cells)
-    if mark is None and (row := first_ambiguous(cells)) is not None and "," in values[row]:
+    row = None if mark else first_ambiguous(cells)
+    if row is not None and (request.has_commas or "," in values[row]):
         raise FileError(
             f"{quoted(values[row])} in column {quoted(name)} may have a decimal mark or a "
             f"thousands separator. Pass {option('decimal', ',')} or {option('decimal', '.')}."
@@ -325,25 +326,27 @@ FEW_VALUES = 5  # a label with more may be a measurement
 RARE_CLASS = 3  # bags; a value that fewer have is hardly a class
 _GRADED = "grade|grading|stage|score|severity|gleason|isup|level"
 _NUMERALS = ("i", "ii", "iii", "iv", "v", "vi")
-_LEVELS = (
-    "none|absent|normal|minimal|low|mild|weak|intermediate|medium|mid|moderate|high|severe|strong"
-)
+_NOTHING = ("none", "absent", "normal")
+_LEVELS = "minimal|low|mild|weak|intermediate|medium|mid|moderate|high|severe|strong"
+_NUMBER = re.compile(r"(?:(?<!\w)-)?\d+(?:\.\d+)?")  # the dash in CIN-1 is no minus
 
 
-def _rank_in_order(label: Any) -> float | None:
-    """The number or numeral in a grade such as G2 or Stage III, or the place of a word."""
+def _number_in(label: Any) -> float | None:
+    """The number or numeral in a grade such as G2 or Stage III. Having nothing is 0."""
     if not isinstance(label, str):
         return float(label)
-    if key(label) in (levels := _LEVELS.split("|")):
-        return levels.index(key(label))
     found = [_NUMERALS.index(word) + 1.0 for word in words_of(label) if word in _NUMERALS]
-    found += [float(number) for number in re.findall(r"-?\d+(?:\.\d+)?", label.replace("e-", "e "))]
+    found += [float(number) for number in _NUMBER.findall(label)] + [0.0] * (key(label) in _NOTHING)
     return found[0] if len(found) == 1 else None
 
 
 def natural_order(labels: list[Any]) -> list[Any] | None:
     """The labels from lowest to highest, if they show that."""
-    ranks = [_rank_in_order(label) for label in labels]
+    words, scale = [key(str(label)) for label in labels], [*_NOTHING, *_LEVELS.split("|")]
+    if {"normal", "low"} <= set(words):  # a low count is below normal, and a low grade above
+        return None
+    are_words = set(words) <= set(scale)
+    ranks = list(map(scale.index, words) if are_words else map(_number_in, labels))
     if None in ranks or len(set(ranks)) < len(ranks):
         return None
     return [labels[place] for place in np.argsort(np.array(ranks))]
@@ -415,7 +418,7 @@ def labels_as_meant(
         return numbers, "numbers"
     is_code = counts.min() >= RARE_CLASS and (np.diff(values) == 1).all()
     if (is_many and not is_code) or (has_fractions and is_number.all()):
-        return labels, None
+        return numbers if request.has_commas and is_number.all() else labels, None
     if order := natural_order(counts.index.tolist()):
         say = request.skip if _has(_GRADED, words_of(name)) else request.notes.append
         say(

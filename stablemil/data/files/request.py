@@ -117,6 +117,7 @@ class Trained:
     features: tuple[str, ...]
     n_features: int
     columns: Mapping[str, str]  # by the option that names each, such as "bag_column"
+    first_index: int | None = None  # of an SVM-light file
 
 # %% ../../../nbs/data/files/01_request.ipynb #1a05b827
 @dataclass
@@ -156,6 +157,7 @@ class Request:
     skipped: list[str] = field(default_factory=list)
     sources: dict[str, str] = field(default_factory=dict)  # the column that last got each role
     found: set[str] = field(default_factory=set)  # the names in `roles` that some table has
+    has_commas: bool = False  # whether some table may have a decimal comma
 
     def __post_init__(self) -> None:
         choices = [("layout", self.layout, LAYOUTS), ("decimal", self.decimal, (".", ","))]

@@ -21,7 +21,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import sparse
 
-from ..bags import Array, Bags
+from ..bags import Array, Bags, first_non_finite
 from stablemil.data.files.request import (
     MAX_FEATURES,
     FileError,
@@ -286,18 +286,11 @@ def _blank_rows(rows: Rows, owners: Array) -> Array:
 
 # %% ../../../nbs/data/files/04_rows.ipynb #58d45c9c
 def _check_numbers(rows: Rows, blank: Array) -> None:
-    if sparse.issparse(rows.features):
-        entries = rows.features.tocoo()
-        faults = np.column_stack(entries.coords)[~np.isfinite(entries.data)]
-    else:
-        finite = np.isfinite(rows.features)
-        finite[blank] = True
-        faults = [] if finite.all() else [divmod(int(finite.argmin()), finite.shape[1])]
-    if len(faults):
-        row, column = faults[0]
+    kept = np.delete(np.arange(rows.features.shape[0]), blank)
+    if found := first_non_finite(rows.features[kept] if len(blank) else rows.features):
+        row, column, value = kept[found[0]], *found[1:]
         name = rows.feature_names[column] if rows.feature_names else None
         written = rows.cell(row, column) if rows.cell else None
-        value = "NaN" if np.isnan(rows.features[row, column]) else "infinity"
         found = value if written is None else quoted(written) if written else "an empty cell"
         advice = f", or leave the column out with {role_option('ignore', name or '')}"
         raise FileError(

@@ -230,7 +230,8 @@ def stacked(tables: list[Table], titles: list[str]) -> Table:
         own = int(np.searchsorted(starts, row, side="right")) - 1
         return f"{tables[own].place(row - starts[own])} of {titles[own]}"
 
-    return replace(first, columns=columns, place=place, typed=all(t.typed for t in tables))
+    typed, has_commas = all(t.typed for t in tables), any(t.has_commas for t in tables)
+    return replace(first, columns=columns, place=place, typed=typed, has_commas=has_commas)
 
 
 def _keys(table: Table, position: int) -> "pd.Series[Any]":
@@ -279,8 +280,9 @@ def _linked(first: Table, second: Table, request: Request) -> tuple[Table, int]:
         if position != q and not is_copy:
             names.append(name)
             columns.append(column)
-    typed = first.typed and second.typed
-    return Table(names, columns, lambda row: first.place(left[row]), first.kind, typed=typed), p
+    both = Table(names, columns, lambda row: first.place(left[row]), first.kind)
+    both.typed, both.has_commas = first.typed and second.typed, first.has_commas | second.has_commas
+    return both, p
 
 # %% ../../../nbs/data/files/11_sheets.ipynb #de5db4d6
 def _unheaded(table: Table, finders: tuple[Find, Find]) -> Table:
@@ -296,6 +298,7 @@ def _unheaded(table: Table, finders: tuple[Find, Find]) -> Table:
         lambda row: table.place(row - 1) if row else "the first row",
         table.kind,
         has_header=False,
+        has_commas=table.has_commas,
     )
 
 

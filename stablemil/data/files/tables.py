@@ -232,6 +232,7 @@ class Table:
     has_header: bool = True
     typed: bool = False  # whether a string is known to be meant as a string
     separator: str = ","
+    has_commas: bool = False  # whether its decimal mark may be one, so that 1.234 is in doubt
     categories: dict[int, list[str]] = field(default_factory=dict)  # of nominal features
     _codes: dict[int, Array] = field(default_factory=dict, init=False)
 
@@ -246,13 +247,16 @@ class Table:
 
     def values(self, position: int, role: str = "bag") -> Array:
         """One column, as ids or as labels."""
-        names = as_names(self.cells(position), self.typed)
-        if is_clinical(role):
+        cells = self.cells(position)
+        names = as_names(cells, self.typed)
+        if is_clinical(role) or (role == "patient" and is_text(cells)):
             return without_gaps(names)
-        if not is_text(self.cells(position)):
+        if not is_text(cells):
             return names
         if role == "site" and not self.typed:
             check_spelling(pd.factorize(names)[1], role)
+        if role == "label" and self.has_commas and first_ambiguous(cells) is not None:
+            return as_labels(names) if decimal_mark(cells) == "." else without_gaps(names)
         return as_labels(names, self.typed) if role.endswith("label") else names
 
     def codes(self, position: int) -> Array:
@@ -404,6 +408,7 @@ _TITLES = {
 
 def note_roles(table: Table, roles: Roles, request: Request, of: str = "") -> None:
     """Note what each column with a role was taken for."""
+    request.has_commas |= table.has_commas
     for position, role in sorted(roles.items()):
         name = table.names[position]
         column = f"Column {quoted(name) if table.has_header and name else position + 1}{of}"
@@ -678,6 +683,7 @@ def read_delimited(data: bytes, request: Request) -> Table:
         names = ["", *names]
     width = _width(body, names)
     check_limit(width, MAX_COLUMNS, "columns")
+    mark = request.decimal or decimal_mark(pa.array([c for record in body for c in record[:200]]))
     return Table(
         [tidy(name) for name in names[:width]] if names else [str(p + 1) for p in range(width)],
         _body(text, line, names, width),
@@ -685,6 +691,7 @@ def read_delimited(data: bytes, request: Request) -> Table:
         SEPARATORS.get(text.separator, "space-separated text"),
         has_header=names is not None,
         separator=text.separator,
+        has_commas=mark == "," or (mark is None and text.separator == ";"),
     )
 
 # %% ../../../nbs/data/files/06_tables.ipynb #5ea84843
