@@ -70,7 +70,9 @@ def _as_before(source: Any, options: dict[str, Any], first: Any, core: Any) -> R
     if options.get("labels") is not None:
         columns.pop("label_column", None)
     first_index = recipe.get(READ_WITH, {}).get("first_index")
-    trained = Trained(tuple(features), getattr(first, "n_features_in_", 0), columns, first_index)
+    left_out = tuple(str(name) for _, name in getattr(first, "left_out_", ()))
+    width = getattr(first, "n_features_in_", 0) + len(left_out)
+    trained = Trained(tuple(features), width, columns, first_index, left_out)
     reading = read_file(
         source, **_merged(raw, _clinical_options(core, options), options), trained=trained
     )

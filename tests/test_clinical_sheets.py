@@ -274,6 +274,7 @@ def test_numbers_are_read_as_people_write_them():
         ["none", "mild", "severe"],
         ["-2", "-1", "+1"],
         ["score -2", "score -1", "score 1"],
+        ["level_-1", "level_0", "level_1"],
     ],
 )
 def test_grades_rise_as_their_names_say(rising):
@@ -307,12 +308,29 @@ def test_a_point_beside_decimal_commas_is_no_decimal_point(in_sheet, options, fo
     assert found(read_file(source, **own, **options, decimal=",")).tolist() == days.tolist()
 
 
+def test_decimal_commas_put_only_their_own_table_in_doubt():
+    path, _ = long_table({"label": coded("1.000", "2.000")}, sep=";", decimal=",")
+    assert read_file(path).y.tolist() == coded(1, 2).tolist()
+    ratios = [f"1.{n:03}" for n in range(N)]
+    pd.DataFrame({"sample": IDS, "label": coded(0, 1), "ratio": ratios}).to_csv("sheet.csv")
+    path, _ = long_table({}, sep=";", decimal=",")
+    bags = read_file(path, labels="sheet.csv", covariates="ratio").bags
+    assert bags.covariates["ratio"].tolist() == list(map(float, ratios))
+
+
 @FORMS
-@pytest.mark.parametrize("gap", ["NA", "[Not Available]", "unknown"])
+@pytest.mark.parametrize("gap", ["[Not Available]", "unknown"])
 def test_a_placeholder_is_no_patient(form, gap):
     patients = [gap, gap, *(f"P{n}" for n in range(2, N))]
     with pytest.raises(FileError, match="has no patient, like 1 other bag"):
         read({"label": coded(0, 1), "patient": patients}, form)
+
+
+def test_slides_with_the_patient_na_are_not_pooled():
+    columns = {"patient": ["NA", "NA", *(f"P{n}" for n in range(2, N))]}
+    assert len(read(columns).bags) == N
+    with pytest.raises(ValueError, match="patient 'NA', which looks like a gap"):
+        read(columns, pool_patients=True)
 
 
 def test_a_doubtful_kind_is_asked_about_before_fitting():

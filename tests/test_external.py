@@ -173,6 +173,14 @@ def test_bags_that_are_equal_by_chance_do_not_stop_it():
     assert len(checked.predictions) == 100 and "equal by chance" in checked.independence
 
 
+def test_an_oversampled_model_still_knows_its_training_bags():
+    bags, y = cohort(n=30)
+    rows = np.r_[:30, np.tile(np.arange(6), 3)]
+    model = MeanLogistic(pos_label="ill").fit([bags[row] for row in rows], y[rows])
+    with pytest.raises(ValueError, match="30 of these 30 bags were used in training"):
+        validate(model, list(bags), y)
+
+
 def test_what_could_not_be_checked_is_said():
     bags, y = cohort(n=30)
     checked = validate(fitted(), list(bags), y)

@@ -20,6 +20,7 @@ from stablemil import (
     write_bags,
 )
 from stablemil.baselines import MeanLogistic
+from stablemil.core.cautions import LeakWarning
 from stablemil.data import SlideBags
 from stablemil.evaluation.metrics import trained_on
 
@@ -100,11 +101,29 @@ def test_a_sparse_file_is_numbered_as_the_training_file_was(first, tmp_path):
     MeanLogistic().fit(bags, y).save(tmp_path / "model")
     path.write_text(f"0:1:1 {first + 1}:7\n")
     model = load(tmp_path / "model")
-    assert read_for(model, path)[0].matrix.tolist() == [[0, 7, 0]]
+    reading = read(path, model)
+    assert (reading.bags.matrix.tolist(), len(reading.skipped)) == ([[0, 7, 0]], 1 - first)
     if first:
         path.write_text("0:1:1 0:7\n")
         with pytest.raises(FileError, match=r"line 1\) has the index 0"):
             read_for(model, path)
+
+
+def test_a_leak_that_was_left_out_keeps_its_place_and_is_no_news(tmp_path):
+    x, bags = np.random.default_rng(0).normal(size=(200, 3)), np.arange(40).repeat(5)
+    table = pd.DataFrame(x, columns=list("abc")).assign(bag=bags, label=bags % 2)
+    table["a"] = table.label + table.a / 1000
+    with pytest.warns(LeakWarning):
+        model = MeanLogistic().fit(*read_bags(table))
+    assert [name for _, name in model.left_out_] == ["a"]
+    assert read(table, model).skipped == []
+    (path := tmp_path / "new.svm").write_text("0:1:1 1:0.5 2:0.25\n")
+    assert read_for(model, path)[0].matrix.tolist() == [[0.5, 0.25, 0]]
+
+
+def test_features_are_known_in_either_letter_case(model):
+    new = TABLE.assign(b=BAGS / 7, c=TABLE.a.where(BAGS > 0)).rename(columns=str.upper)
+    assert_array_equal(read(new, model).bags.matrix, new[["A", "B"]])
 
 
 def test_a_new_column_that_the_model_does_not_need_may_have_gaps(model):

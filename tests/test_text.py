@@ -53,6 +53,16 @@ def test_a_quote_that_is_not_closed_swallows_no_rows():
         read_bags("r.csv")
 
 
+def test_new_sentences_without_their_documents_are_asked_about():
+    frame = reviews().assign(ticket=[f"t{n}" for n in range(16)])
+    frame = frame.assign(text=frame.text.str.split(r"(?<=\.)\s")).explode("text")
+    model = with_tfidf(MeanLogistic()).fit(*read_bags(frame, bag_column="ticket"))
+    assert len(read_for(model, frame)[0]) == 16
+    with pytest.raises(FileError, match="no column 'ticket'"):
+        read_for(model, frame[["text"]])
+    assert len(read_for(model, frame[["text"]], text_rows="documents")[0]) == 48
+
+
 def test_sentences_gather_by_document_and_keep_their_columns():
     rows = {"doc": list("abab"), "sentence_no": [0, 0, 1, 1], "speaker": list("pqqp")}
     frame = pd.DataFrame(rows | {"text": ["One. Two.", "Yes sir.", "Three now.", " "]})

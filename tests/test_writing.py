@@ -88,6 +88,12 @@ def test_round_trip(folder, ending, labelled):
         assert reading.bags.instances.dtype == bags.instances.dtype
 
 
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_last_bag_called_total_is_kept(folder, ending):
+    write_bags(folder / f"total{ending}", Bags([[[1.0]], [[2.0]]], ["a", "Total"]))
+    assert read_bags(folder / f"total{ending}")[0].ids.tolist() == ["a", "Total"]
+
+
 def first_release(convert):
     """The bags in tests/saved_bags, which every later release must still read."""
     return Bags(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PROBE_ROWS', 'TIMES_BEYOND', 'LEAST_DISTANCES', 'LEAST_DISTINCT', 'usual_range', 'bag_traits', 'OutlierWarning',
            'usual_traits', 'unfamiliar', 'feature_name', 'describe_unfamiliar', 'fingerprints', 'name_marks',
-           'knows_its_bags', 'seen_before', 'sums_and_extremes', 'bag_means', 'common_columns']
+           'may_match_by_chance', 'seen_before', 'sums_and_extremes', 'bag_means', 'common_columns']
 
 # %% ../../nbs/core/16_ranges.ipynb #b5fb0f77
 from collections.abc import Iterator
@@ -160,10 +160,13 @@ def name_marks(
     return {what: np.unique(_marks(each, prints)) for what, each in names.items()}
 
 
-def knows_its_bags(model: Any) -> bool:
-    """Whether the model has fingerprints, and they are not so plain as to match by chance."""
-    prints = getattr(model, "fingerprints_", None)
-    return prints is not None and len(np.unique(prints)) >= LEAST_DISTINCT * len(prints)
+def may_match_by_chance(model: Any, bags: Bags) -> bool:
+    """Whether the training bags repeat one another, and these are made of a few values."""
+    prints = getattr(model, "fingerprints_", ())
+    if len(np.unique(prints)) >= LEAST_DISTINCT * len(prints):
+        return False
+    values = [np.unique(sparse.csr_array(probes).data) for probes in _probes(bags)]
+    return len(np.unique(np.concatenate(values))) < len(np.unique(fingerprints(bags)))
 
 
 def seen_before(model: Any, bags: Bags) -> tuple[Array, Array, Array]:
@@ -177,7 +180,7 @@ def seen_before(model: Any, bags: Bags) -> tuple[Array, Array, Array]:
 
     ids = bags.ids if _texts(bags.ids) else None  # a bag may stand for a whole patient
     patients = is_among(bags.patients, "patients") | is_among(ids, "patients")
-    same = np.isin(fingerprints(bags), prints) if knows_its_bags(model) else nobody
+    same = nobody if may_match_by_chance(model, bags) else np.isin(fingerprints(bags), prints)
     return same, patients, is_among(ids, "bags")
 
 # %% ../../nbs/core/16_ranges.ipynb #f5841dc0

@@ -244,7 +244,8 @@ def _two_groups(rows: Array, labels: Array, n_bags: int, size: int, rng: Generat
 
 
 def _check_colouring(images: Array, classes: Array, labels: str) -> None:
-    check_known("labels", labels, ("clean", "noisy"))
+    if labels not in ("clean", "noisy"):
+        raise ValueError(f"labels must be 'clean' or 'noisy', not {labels!r}.")
     if images.ndim < 3 or images.shape[1:-2] not in ((), (1,)):
         raise ValueError(f"Expected grey images, as (n, height, width), not {images.shape}.")
     if not np.isin(classes, range(10)).all():

@@ -40,6 +40,7 @@ from stablemil.data.bags import (
     take_bags,
 )
 from .files.request import option, some
+from .files.rows import without_gaps
 
 # %% ../../nbs/data/08_slides.ipynb #953ff708
 SUFFIXES = (".h5", ".hdf5", ".pt", ".npy")
@@ -644,6 +645,11 @@ def pool_patients(bags: Bags, y: Any = None) -> tuple[Bags, Any]:
     codes, names = pd.factorize(bags.patients)
     if (codes < 0).any():
         raise ValueError(f"Bag {bags.ids.tolist()[codes.argmin()]!r} has no patient.")
+    if (is_gap := pd.isna(without_gaps(names)) & (np.bincount(codes) > 1)).any():
+        raise ValueError(
+            f"Several bags have the patient {names[is_gap][0]!r}, which looks like a gap, so they "
+            "may be different people's. Give each its patient."
+        )
     labels = None if y is None else as_outcome(y, bags.ids.tolist())
     shared = {"labels": labels, "sites": bags.sites}
     if isinstance(labels, pd.DataFrame):

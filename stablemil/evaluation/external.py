@@ -26,7 +26,7 @@ from sklearn.utils import check_random_state
 from ..core.estimator import BagEstimator
 from ..core.outcomes import check_outcome, sides
 from ..core.pipelines import WRAPPERS, as_it_sees, causal_labels, entrance, layers, outline
-from ..core.ranges import fingerprints, knows_its_bags, name_marks, seen_before
+from ..core.ranges import fingerprints, may_match_by_chance, name_marks, seen_before
 from ..core.study import resolve_patients, resolve_sites, training_bags
 from stablemil.core.validation import (
     BagsLike,
@@ -80,11 +80,12 @@ def _independence(core: Any, bags: Bags, other_patients: bool) -> tuple[str, lis
                 f"{some(bags.ids[is_known].tolist())}. The model would look better than "
                 f"it is on new patients. Leave them out.{advice}"
             )
-    cautions = []
+    cautions, is_plain = [], may_match_by_chance(core, bags)
     if same_name.any() and not other_patients:
         cautions.append(
             f"{same_name.sum():,} of these bags have the names of training bags, such as "
-            f"{bags.ids[same_name].tolist()[0]!r}, but other features. Check that they are new."
+            f"{bags.ids[same_name].tolist()[0]!r}{', but other features' * (not is_plain)}. "
+            "Check that they are new."
         )
     local = np.isin(fingerprints(bags), (core.recalibration_ or {}).get("bags", []))
     if local.any():
@@ -104,7 +105,7 @@ def _independence(core: Any, bags: Bags, other_patients: bool) -> tuple[str, lis
         patients = "The model does not list its training patients, so those could not be checked."
     else:
         patients = "None of their patients' ids was among those of training."
-    if not knows_its_bags(core):
+    if is_plain:
         return (
             f"Such plain bags can be equal by chance, so none was ruled out. {patients}",
             cautions,

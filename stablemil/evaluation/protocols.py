@@ -67,6 +67,7 @@ from stablemil.core.validation import (
     warn_user,
 )
 from ..data.bags import Array, Bags, take_bags
+from ..data.files.request import some
 from .intervals import mean_of
 from stablemil.evaluation.metrics import (
     Estimates,
@@ -414,7 +415,11 @@ def _check_fold(study: Study, fold: Fold) -> None:
     if study.kind == "survival" and True not in trained:
         raise ValueError(f"The training bags of the split {fold} have no event.")
     if study.classes and len(trained) < 2:
-        raise ValueError(f"The training bags of the split {fold} do not hold two {study.kind}.")
+        raise ValueError(
+            f"The training bags do not hold two {study.kind}: all bags of "
+            f"{some(own for own in study.classes if own not in trained)} are held out, or cannot "
+            f"be trained on, in the split {fold}."
+        )
     if study.classes and (unseen := set(study.cases[fold.test].tolist()) - trained):
         name = f"{'grade' if study.kind == 'grades' else 'class'} {unseen.pop()!r}"
         advice = " Merge it with a neighbour." * (study.kind == "grades")

@@ -412,6 +412,8 @@ def _svm_matrix(pairs: Any, where: Callable[[int], str], request: Request) -> tu
             f"{where(rows[indices.argmin()])} has the index 0, which the model's training file "
             "lacked. Number the features from 1, as they were there."
         )
+    if indices.min(initial=1) > first:
+        request.skip("No index is 0, but they are counted from 0, as the model's were.")
     width = request.n_features or max(trained.n_features, indices.max(initial=0) + 1 - first)
     limit = min(width, MAX_FEATURES)
     if (indices - first >= limit).any():

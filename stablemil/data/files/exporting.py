@@ -23,7 +23,7 @@ from scipy import sparse
 
 from ..bags import READ_WITH, Array, Bags, as_outcome, is_plain_text
 from .request import FileError, SkippedWarning, damaged, quoted
-from .roles import suggests_role
+from .roles import TOTALS, suggests_role
 from .rows import Found, check_positions, narrowed, objects
 from .sheets import as_key
 from .writing import FilePath, atomic, write_table
@@ -220,6 +220,7 @@ def _parts(bags: Bags, details: pd.DataFrame, dtype: type | None) -> Iterator[pd
     names = [str(name).strip() for name in given]
     _check_table(bags, names)
     doubtful = _bag_level(bags) | [suggests_role(name) for name in names]
+    doubtful |= any(TOTALS.fullmatch(str(cell).strip()) for cell in details.iloc[-1])
     names = [f"feature:{n}" if marked else n for n, marked in zip(names, doubtful, strict=True)]
     for rows, chunk in bags.chunks():
         features = pd.DataFrame(chunk, details.index[rows], names, dtype)

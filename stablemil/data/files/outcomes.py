@@ -50,7 +50,7 @@ def _parsed(values: Array, name: str, request: Request) -> Array:
     cells = pa.array([None if pd.isna(value) else str(value) for value in values], pa.string())
     mark = request.decimal or decimal_mark(cells)
     row = None if mark else first_ambiguous(cells)
-    if row is not None and (request.has_commas or "," in values[row]):
+    if row is not None and (key(name) in request.beside_commas or "," in values[row]):
         raise FileError(
             f"{quoted(values[row])} in column {quoted(name)} may have a decimal mark or a "
             f"thousands separator. Pass {option('decimal', ',')} or {option('decimal', '.')}."
@@ -328,7 +328,7 @@ _GRADED = "grade|grading|stage|score|severity|gleason|isup|level"
 _NUMERALS = ("i", "ii", "iii", "iv", "v", "vi")
 _NOTHING = ("none", "absent", "normal")
 _LEVELS = "minimal|low|mild|weak|intermediate|medium|mid|moderate|high|severe|strong"
-_NUMBER = re.compile(r"(?:(?<!\w)-)?\d+(?:\.\d+)?")  # the dash in CIN-1 is no minus
+_NUMBER = re.compile(r"(?:(?<![^\W_])-)?\d+(?:\.\d+)?")  # the dash in CIN-1 is no minus
 
 
 def _number_in(label: Any) -> float | None:
@@ -418,7 +418,8 @@ def labels_as_meant(
         return numbers, "numbers"
     is_code = counts.min() >= RARE_CLASS and (np.diff(values) == 1).all()
     if (is_many and not is_code) or (has_fractions and is_number.all()):
-        return numbers if request.has_commas and is_number.all() else labels, None
+        is_written = labels.dtype == object and key(name) in request.beside_commas
+        return numbers if is_written and is_number.all() else labels, None
     if order := natural_order(counts.index.tolist()):
         say = request.skip if _has(_GRADED, words_of(name)) else request.notes.append
         say(

@@ -115,9 +115,10 @@ class Trained:
     """What a fitted model knows of its training file. A new file may lack any of it."""
 
     features: tuple[str, ...]
-    n_features: int
+    n_features: int  # with those that it left out
     columns: Mapping[str, str]  # by the option that names each, such as "bag_column"
     first_index: int | None = None  # of an SVM-light file
+    left_out: tuple[str, ...] = ()
 
 # %% ../../../nbs/data/files/01_request.ipynb #1a05b827
 @dataclass
@@ -157,7 +158,7 @@ class Request:
     skipped: list[str] = field(default_factory=list)
     sources: dict[str, str] = field(default_factory=dict)  # the column that last got each role
     found: set[str] = field(default_factory=set)  # the names in `roles` that some table has
-    has_commas: bool = False  # whether some table may have a decimal comma
+    beside_commas: set[str] = field(default_factory=set)  # the columns of tables that `has_commas`
 
     def __post_init__(self) -> None:
         choices = [("layout", self.layout, LAYOUTS), ("decimal", self.decimal, (".", ","))]

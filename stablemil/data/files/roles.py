@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['MAX_CLASSES', 'NAMES_SOMETHING', 'PLAIN', 'FLAT', 'LEAST_SPAN', 'FEW_POINTS', 'LEAST_SIDE', 'LEAST_COLLISIONS',
-           'FIRST_LOOK', 'POSITIONS', 'LABEL_WORDS', 'is_words', 'has_fractions', 'agreement', 'candidates', 'ask',
-           'label_roles', 'follow_up_columns', 'axis_of', 'families', 'fill_an_area', 'lie_on_a_grid', 'place_columns',
-           'split_words', 'is_split_word', 'marked_as_test', 'detail_roles', 'site_role', 'bag_level',
+           'FIRST_LOOK', 'TOTALS', 'POSITIONS', 'LABEL_WORDS', 'is_words', 'has_fractions', 'agreement', 'candidates',
+           'ask', 'label_roles', 'follow_up_columns', 'axis_of', 'families', 'fill_an_area', 'lie_on_a_grid',
+           'place_columns', 'split_words', 'is_split_word', 'marked_as_test', 'detail_roles', 'site_role', 'bag_level',
            'bag_level_roles', 'header_roles', 'without_totals', 'suggests_role', 'positional_roles']
 
 # %% ../../../nbs/data/files/09_roles.ipynb #365d000d
@@ -539,7 +539,9 @@ def _known_features(table: Table, request: Request) -> Roles:
     """A model's features, if the table has them all. Their new values then decide nothing."""
     wanted = set(request.trained.features if request.trained else ())
     marked = {name.removeprefix("feature:") for name in table.names if name.startswith("feature:")}
-    found = {p: name for p, name in enumerate(table.names) if name in wanted and name not in marked}
+    respelled = {name.casefold(): name for name in wanted - set(table.names)}
+    names = [name if name in wanted else respelled.get(name.casefold()) for name in table.names]
+    found = {p: name for p, name in enumerate(names) if name and name not in marked}
     return dict.fromkeys(found, "feature") if wanted <= {*found.values(), *marked} else {}
 
 
@@ -569,20 +571,24 @@ def header_roles(table: Table, request: Request) -> Roles:
     if not (has_outcome(roles) or "unused" in roles.values()) and request.labels is None:
         _hint_at_label(table, roles, bags, request)
     others = (p for p in range(len(table.names)) if known and p not in roles)
-    if extra := {p: table.names[p] for p in others if not is_words(table, p)}:
-        request.skip(f"Ignoring columns that the model never saw: {some(extra.values())}.")
+    extra = {p: table.names[p] for p in others if not is_words(table, p)}
+    if new := [n for n in extra.values() if request.trained and n not in request.trained.left_out]:
+        request.skip(f"Ignoring columns that the model never saw: {some(new)}.")
     return roles | dict.fromkeys(extra, "extra")
 
 # %% ../../../nbs/data/files/09_roles.ipynb #f64234a7
-_TOTALS = re.compile(r"(?i)((grand )?totals?|sum|mean|average|summe|gesamt):?")
+TOTALS = re.compile(r"(?i)((grand )?totals?|sum|mean|average|summe|gesamt):?")
 
 
 def without_totals(table: Table, roles: Roles, request: Request) -> Table:
     """The table without its last row, if that says 'Total' or the like and has no bag's label."""
+    features = (name for p, name in enumerate(table.names) if roles.get(p, "feature") == "feature")
+    if all(name.startswith("feature:") for name in features):
+        return table
     last = len(table) - 1
     columns = {role: table.cells(p) for p, role in roles.items() if role in ROLES}
     cells = {role: str(column[last].as_py() or "").strip() for role, column in columns.items()}
-    word = next((cell for cell in cells.values() if _TOTALS.fullmatch(cell)), None)
+    word = next((cell for cell in cells.values() if TOTALS.fullmatch(cell)), None)
     labels = next((table.codes(p) for p in roles if roles[p] == "label"), None)
     has_class = labels is not None and labels[last] >= 0 and labels[last] in labels[:last]
     labelled = has_class and word == cells["bag"]

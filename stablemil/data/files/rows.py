@@ -91,11 +91,11 @@ def is_placeholder(label: Any) -> bool:
     return isinstance(label, str) and bool(_PLACEHOLDER.fullmatch(label.strip().lower()))
 
 
-def without_gaps(values: Array) -> Array:
+def without_gaps(values: Array, missing: Collection[str] = MISSING) -> Array:
     """The values as objects, with None for each that says that there is none."""
     codes, distinct = pd.factorize(values)
     kept = [
-        None if is_placeholder(own) or str(own).strip().lower() in MISSING else own
+        None if is_placeholder(own) or str(own).strip().lower() in missing else own
         for own in distinct.tolist()
     ]
     return objects([*kept, None])[codes]
@@ -287,8 +287,8 @@ def _blank_rows(rows: Rows, owners: Array) -> Array:
 # %% ../../../nbs/data/files/04_rows.ipynb #58d45c9c
 def _check_numbers(rows: Rows, blank: Array) -> None:
     kept = np.delete(np.arange(rows.features.shape[0]), blank)
-    if found := first_non_finite(rows.features[kept] if len(blank) else rows.features):
-        row, column, value = kept[found[0]], *found[1:]
+    if fault := first_non_finite(rows.features[kept] if len(blank) else rows.features):
+        row, column, value = kept[fault[0]], *fault[1:]
         name = rows.feature_names[column] if rows.feature_names else None
         written = rows.cell(row, column) if rows.cell else None
         found = value if written is None else quoted(written) if written else "an empty cell"

@@ -142,6 +142,12 @@ def _bag(table: Table, roles: Roles, request: Request) -> Roles:
             f"from. Pass {option('bag_column', repeating[0])}, or if each row is a whole "
             f"document, {option('text_rows', 'documents')}."
         )
+    had = request.trained and request.trained.columns.get("bag_column")
+    if had and not best and not _are_documents(table, roles, request):
+        raise FileError(
+            f"The rows look like sentences, and it has no column {quoted(had)} to name their "
+            f"documents. If each row is a whole one, pass {option('text_rows', 'documents')}."
+        )
     return dict.fromkeys(best, "bag")
 
 

@@ -249,14 +249,17 @@ class Table:
         """One column, as ids or as labels."""
         cells = self.cells(position)
         names = as_names(cells, self.typed)
-        if is_clinical(role) or (role == "patient" and is_text(cells)):
+        if is_clinical(role):
             return without_gaps(names)
         if not is_text(cells):
             return names
+        if role == "patient":  # NA may be initials, so only a plain placeholder is a gap
+            return without_gaps(names, ())
         if role == "site" and not self.typed:
             check_spelling(pd.factorize(names)[1], role)
         if role == "label" and self.has_commas and first_ambiguous(cells) is not None:
-            return as_labels(names) if decimal_mark(cells) == "." else without_gaps(names)
+            may_be_numbers = decimal_mark(cells) != "." and len(set(names) - {None}) > 2
+            return without_gaps(names) if may_be_numbers else as_labels(names)
         return as_labels(names, self.typed) if role.endswith("label") else names
 
     def codes(self, position: int) -> Array:
@@ -408,7 +411,7 @@ _TITLES = {
 
 def note_roles(table: Table, roles: Roles, request: Request, of: str = "") -> None:
     """Note what each column with a role was taken for."""
-    request.has_commas |= table.has_commas
+    request.beside_commas.update(map(key, table.names) if table.has_commas else ())
     for position, role in sorted(roles.items()):
         name = table.names[position]
         column = f"Column {quoted(name) if table.has_header and name else position + 1}{of}"
