@@ -69,7 +69,7 @@ def preview(cell: Any) -> Any:
     """A cell that shows only this one's first figure, over its description."""
     (text,) = re.findall(r"^#\| fig-alt: (.*)", cell.source, re.MULTILINE)
     shown = mk_cell(
-        f"#| echo: false\n#| fig-alt: {text}\n#| fig-cap: {text}. This page draws it below."
+        f"#| echo: false\n#| fig-alt: {text}\n#| fig-cap: {text}. The code below draws it."
     )
     shown.outputs = copy.deepcopy(_figures(cell)[:1])
     return shown
