@@ -30,10 +30,8 @@ def _raw_options(first: Any, recipe: dict[str, Any], source: Any) -> dict[str, A
         how = recipe.get(READ_WITH, {}).get("compensation", how)
         return {"arcsinh": recipe["arcsinh"], "compensation": how, "columns": _features(first)}
     if recipe.get("kind") == "text" and not (path and path.suffix.lower() == ".npz"):
-        device, rows = (
-            str(getattr(first, "device", AUTO)),
-            recipe.get(READ_WITH, {}).get("text_rows"),
-        )
+        device = str(getattr(first, "device", AUTO))
+        rows = recipe.get(READ_WITH, {}).get("text_rows")
         return {"encoder": recipe["encoder"] or TFIDF, "device": device, "text_rows": rows}
     return {}
 

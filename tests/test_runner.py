@@ -176,6 +176,8 @@ def test_a_task_that_is_skipped_for_one_source_runs_for_another(path):
     assert run(both, path) == Outcome(ran=12)
     assert run(both, path, skip=["range of a"], rerun=True) == Outcome(ran=6)
     assert read_results(path).source.tolist() == ["a"] * 6 + ["b"] * 6
+    assert run(both, path, skip=["range"], rerun=True) == Outcome()
+    assert len(read_results(path)) == 12
 
 
 def test_runs_of_changed_code_are_set_aside_whole_and_done_again(path, edit):

@@ -123,13 +123,10 @@ def own_precision() -> Iterator[None]:
                 _switch(*before)
 
 
-_MODES = threading.RLock()  # or one thread would restore them under another
-
-
 @contextmanager
 def evaluating(module: torch.nn.Module) -> Iterator[None]:
     """Run someone's module as it predicts, though it may be in the middle of its training."""
-    with _MODES, torch.no_grad():
+    with torch.no_grad():
         modes = {part: part.training for part in module.modules()}
         try:
             module.eval()

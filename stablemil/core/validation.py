@@ -34,6 +34,7 @@ from stablemil.data.bags import (
     as_list,
     check_order,
     describe,
+    in_case_of,
     is_plain_text,
 )
 from ..data.files.recipes import check_recipe
@@ -62,16 +63,6 @@ def warn_user(message: str, category: type[Warning] = UserWarning) -> None:
     warnings.warn(message, category, stacklevel=level)
 
 # %% ../../nbs/core/00_validation.ipynb #d3aa6b1c
-def _respelled(names: list[str], needed: list[str]) -> list[str]:
-    """`names`, with each one that differs from a lacking column only in letter case corrected."""
-    lacking = set(needed) - set(names)
-    known = set(needed)
-    spellings = {name.casefold(): name for name in lacking}
-    if len(spellings) < len(lacking):  # two needed columns differ only in case
-        return names
-    return [name if name in known else spellings.get(name.casefold(), name) for name in names]
-
-
 def match_columns(
     given: Iterable[Any], wanted: Iterable[Any], left_out: Iterable[Any] = ()
 ) -> list[int] | None:
@@ -80,7 +71,7 @@ def match_columns(
     The columns that the model `left_out` may be there or not.
     """
     names, needed = [str(name) for name in given], [str(name) for name in wanted]
-    if (names := _respelled(names, needed)) == needed:
+    if (names := in_case_of(names, needed)) == needed:
         return None
     places = {name: i for i, name in enumerate(names)}
     counts = Counter(names)

@@ -107,8 +107,8 @@ def with_shared_settings(kind: _Class) -> _Class:
     return kind
 
 # %% ../../nbs/deep/05_estimator.ipynb #c13b7988
-def _check_settings(model: "DeepEstimator") -> None:
-    """Those that no annotation can check."""
+def _check_encoder_and_checkpoint(model: "DeepEstimator") -> None:
+    """These two settings take more than an annotation can check."""
     if not isinstance(model.encoder, nn.Module):
         check_choice("encoder", model.encoder, ("auto", "paper", *PUBLISHED))
     if not isinstance(model.checkpoint, str | PathLike | None):
@@ -284,7 +284,7 @@ class DeepEstimator(BagEstimator):
     def _fit_network(
         self, bags: Bags, positive: Array, outcome: Outcome | None, others: tuple[Array, ...] = ()
     ) -> None:
-        _check_settings(self)
+        _check_encoder_and_checkpoint(self)
         scale = _input_scale(bags, self.encoder, self.scale, self._shape)
         self.centre_, self.factor_ = _scaling(bags, positive, scale, self._shape)
         auto = min(50, bags.n_instances / 1000)
@@ -497,7 +497,7 @@ class DeepEstimator(BagEstimator):
         state.setdefault("strata_", np.ones(1))
         super()._restore(state)
         check_settings(self)
-        _check_settings(self)
+        _check_encoder_and_checkpoint(self)
         self.history_ = history_table(state["history_"])
         weights = {name: torch.tensor(array) for name, array in state["network_"].items()}
         with torch.random.fork_rng([]), own_precision():

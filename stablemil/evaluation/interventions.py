@@ -8,8 +8,10 @@ __all__ = ['SUREST', 'BATCH_NUMBERS', 'BATCH_BAGS', 'N_CONTROLS', 'BlackBox', 'b
 
 # %% ../../nbs/evaluation/23_interventions.ipynb #83f185b5
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from threading import RLock
 from typing import Any
 
 import numpy as np
@@ -31,6 +33,14 @@ from .metrics import already_said
 
 # %% ../../nbs/evaluation/23_interventions.ipynb #2a4a5f55
 _PROBE_SIZE = 7
+_MODES = RLock()  # or one thread would restore a module's modes under another
+
+
+@contextmanager
+def _alone(module: nn.Module) -> Iterator[None]:
+    """A lock cannot be sent to a worker, so closures take it through this function."""
+    with _MODES, evaluating(module):
+        yield
 
 
 def _forward(module: nn.Module, is_batched: bool, bag: Any) -> Array:
@@ -101,11 +111,11 @@ def _checked(answers: Any, n_bags: int, n_classes: int) -> Array:
 
 def _asker(model: Any, bags: Bags, n_classes: int) -> Callable[[list[Any]], Any]:
     if isinstance(model, nn.Module):
-        with evaluating(model):
+        with _alone(model):
             is_batched = _takes_batches(model, bags, n_classes)
 
         def ask_module(listed: list[Any]) -> list[Array]:
-            with evaluating(model):
+            with _alone(model):
                 return [_forward(model, is_batched, bag) for bag in listed]
 
         return ask_module

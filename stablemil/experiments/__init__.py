@@ -187,8 +187,9 @@ def reproduce(
     check_known("profile", profile, PROFILES)
     trials = {name: STUDIES[name].trials(profile) for name in studies or STUDIES if name in STUDIES}
     offered = {name: [m.name for t in trials[name] for m in t.methods] for name in trials}
+    known = {method: None for names in offered.values() for method in names}
     for name in methods or ():
-        check_known("method", name, {m: None for names in offered.values() for m in names})
+        check_known("method", name, known)
     options = {"methods": methods or None, "rerun": rerun, "n_jobs": n_jobs, "progress": progress}
     folder = Path(results) / profile
     outcomes = {

@@ -289,6 +289,10 @@ def task_name(task: str, settings: Mapping[str, Any]) -> str:
     return f"{task} of {settings['source']}" if "source" in settings else task
 
 
+def _is_skipped(task: str, settings: Mapping[str, Any], skip: Collection[str]) -> bool:
+    return task in skip or task_name(task, settings) in skip
+
+
 def _keep_current(path: Path, jobs: Iterable[Job], skip: Collection[str], rerun: bool) -> None:
     """Take out the rows of the jobs' methods that are outdated or, with `rerun`, all of them."""
     current = {(row["method"], row["code"]) for _, _, row, _ in jobs}
@@ -296,7 +300,7 @@ def _keep_current(path: Path, jobs: Iterable[Job], skip: Collection[str], rerun:
 
     def stays(row: Row) -> bool:
         is_current = not rerun and (row["method"], row["code"]) in current
-        is_skipped = task_name(row["task"], json.loads(row["settings"])) in skip
+        is_skipped = _is_skipped(row["task"], json.loads(row["settings"]), skip)
         return is_current or is_skipped or row["method"] not in names
 
     with FileLock(path.with_suffix(".lock")):
@@ -326,15 +330,13 @@ def run_trials(
     - `path`: the study's file. Its stem is the study's name.
     - `profile`: stored in each row.
     - `methods`: the names of the methods to run; by default all.
-    - `skip`: the tasks to leave alone, by `task_name`. Their stored rows are always kept.
+    - `skip`: the tasks to leave alone, or for one source its `task_name`. Their rows are kept.
     - `rerun`: first delete those methods' rows. To resume a killed rerun, leave it out.
     - `n_jobs`: the number of worker processes, or -1 for one per core. Inside joblib's
       `parallel_config("dask")`, any value but 1 uses the cluster.
     - `progress`: whether to show a bar, with the time that is left, on standard error.
     """
-    jobs = _jobs(
-        (trial for trial in trials if task_name(trial.task, trial.settings) not in skip), methods
-    )
+    jobs = _jobs((t for t in trials if not _is_skipped(t.task, t.settings, skip)), methods)
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     _keep_current(path, jobs.values(), skip, rerun)

@@ -20,7 +20,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..bags import Array
+from ..bags import Array, in_case_of
 from .outcomes import follow_ups, may_be_time
 from stablemil.data.files.request import (
     ROLES,
@@ -539,9 +539,8 @@ def _known_features(table: Table, request: Request) -> Roles:
     """A model's features, if the table has them all. Their new values then decide nothing."""
     wanted = set(request.trained.features if request.trained else ())
     marked = {name.removeprefix("feature:") for name in table.names if name.startswith("feature:")}
-    respelled = {name.casefold(): name for name in wanted - set(table.names)}
-    names = [name if name in wanted else respelled.get(name.casefold()) for name in table.names]
-    found = {p: name for p, name in enumerate(names) if name and name not in marked}
+    names = in_case_of(table.names, list(wanted))
+    found = {p: name for p, name in enumerate(names) if name in wanted and name not in marked}
     return dict.fromkeys(found, "feature") if wanted <= {*found.values(), *marked} else {}
 
 
